@@ -1,0 +1,1 @@
+"""Hot-switch training of language models in JAX."""

@@ -1,0 +1,162 @@
+"""A run's config: typed, frozen, and validated before anything compiles."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from ruamel.yaml import YAML, YAMLError
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.schema import BadKey, Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Length = Annotated[int, Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
+
+
+class DataConfig(Section):
+    files: tuple[str, ...] = ()
+    text_key: str = "text"
+    tokenizer: str | None = None
+    batch_documents: PositiveInt | None = None
+    batch_tokens: PositiveInt | None = None
+    max_len: Length | None = None
+    shuffle: bool = True
+    overlong: Literal["split", "truncate", "error"] = "split"
+    cache_dir: Folder | None = None
+
+    @field_validator("files", mode="before")
+    @classmethod
+    def _one_file_is_a_list(cls, files: Any) -> Any:
+        return [files] if isinstance(files, str) else files
+
+    @model_validator(mode="after")
+    def _one_batch_size(self) -> Self:
+        if (self.batch_documents is None) == (self.batch_tokens is None):
+            raise ValueError("give exactly one of batch_documents and batch_tokens")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegativeFloat = 3e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: PositiveFloat | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: NonNegativeInt = 0
+    min_lr: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _decays_downward(self) -> Self:
+        if self.schedule != "constant" and self.min_lr > self.lr:
+            raise BadKey("min_lr", f"{self.min_lr} is above lr, {self.lr}")
+        return self
+
+
+class BucketConfig(Section):
+    max_len: Length
+    dp: PositiveInt | None = None
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    remat: Literal["none", "selective", "full"] = "none"
+    row_tokens: Length | None = None
+
+    @model_validator(mode="after")
+    def _documents_fit_rows(self) -> Self:
+        if self.row_tokens is not None and self.row_tokens < self.max_len:
+            raise BadKey("row_tokens", f"{self.row_tokens} cannot hold a document of max_len, {self.max_len}")
+        return self
+
+
+class Config(Section):
+    output_dir: Folder
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    precision: Literal["fp32", "bf16"] = "bf16"
+    cpu_devices: Annotated[int, Field(ge=1, le=256)] | None = None
+    attention: Literal["auto", "portable", "triton"] = "auto"
+    dispatch: Literal["by_length"] = "by_length"
+    model: dict[str, Any]
+    data: DataConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
+
+    @property
+    def max_len(self) -> int:
+        """The longest document that is trained whole."""
+        return self.data.max_len or max(bucket.max_len for bucket in self.buckets)
+
+    @model_validator(mode="after")
+    def _one_duration(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give exactly one of steps and epochs (steps=null clears one)")
+        return self
+
+    @model_validator(mode="after")
+    def _every_length_has_one_bucket(self) -> Self:
+        bounds = [bucket.max_len for bucket in self.buckets]
+        for index, bound in enumerate(bounds):
+            if (first := bounds.index(bound)) != index:
+                raise BadKey(f"buckets.{index}.max_len", f"buckets.{first} already has max_len {bound}")
+        if self.max_len > max(bounds):
+            raise BadKey("data.max_len", f"{self.max_len} is past the longest bucket's, {max(bounds)}")
+        return self
+
+
+def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] | None = None) -> Config:
+    """Read a YAML config. Overrides are `dotted.key=yaml` strings, or a mapping of dotted keys to values."""
+    try:
+        values = _parse_yaml(Path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: a config holds keys and values, but this file holds {values!r:.60}")
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides or ())
+    for key, value in pairs:
+        values = _override(values, key.split("."), value, key)
+    return Config.parse(values, str(path))
+
+
+def _parse_yaml(source: bytes | str, where: str) -> Any:
+    # YAML 1.2, where 1e-4 is a number and a repeated key is an error.
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{where}, line {mark.line + 1}" if mark else where
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise InputError(f"{place}: not valid YAML: {problem}") from None
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not (key and equals):
+        raise InputError(f"override {override!r}: should look like key=value, as in optimizer.lr=1e-4")
+    return key, _parse_yaml(value, f"override {override!r}")
+
+
+def _override(node: Any, path: list[str], value: Any, key: str) -> Any:
+    """Return a copy of `node` with `value` at `path`. A copy, because YAML anchors share their nodes."""
+    if not path:
+        return value
+    head, *rest = path
+    if node is None or isinstance(node, dict):
+        return {**(node or {}), head: _override((node or {}).get(head), rest, value, key)}
+    if not isinstance(node, list):
+        raise InputError(f"override {key}: {node!r} has no key {head!r}")
+    if head not in map(str, range(len(node))):
+        raise InputError(f"override {key}: {head!r} is not an index of a list of {len(node)}, counted from 0")
+    return [_override(item, rest, value, key) if i == int(head) else item for i, item in enumerate(node)]
