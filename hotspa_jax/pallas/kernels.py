@@ -1,0 +1,135 @@
+"""Attention over one row: the kernels behind one differentiable function, and the choice among them."""
+
+import functools
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.pallas import portable, triton
+
+
+class Kernel(NamedTuple):
+    forward: Callable[..., tuple[Array, Array]]  # (q, k, v, first, last) -> out, lse
+    backward: Callable[..., tuple[Array, Array, Array]]  # (..., lse, delta, d_out) -> dq, dk, dv
+
+
+KERNELS = {
+    "portable": Kernel(portable.forward, portable.backward),
+    "triton": Kernel(triton.forward, triton.backward),
+    "triton-interpret": Kernel(
+        functools.partial(triton.forward, interpret=True), functools.partial(triton.backward, interpret=True)
+    ),
+}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def attend(q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str) -> Array:
+    """Attention in which query i sees keys first[i] to last[i], both included.
+
+    q: [queries, heads, head_dim]. k, v: [keys, kv_heads, head_dim]. first, last: int32 [queries], in any
+    order, with 0 <= first <= last < keys. `kernel` is a key of KERNELS. A checkpoint policy that saves the
+    name "attention" keeps the forward kernel from running again in the backward pass.
+    """
+    return KERNELS[kernel].forward(q, k, v, first, last)[0]
+
+
+def _attend_forward(
+    q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str
+) -> tuple[Array, tuple[Array, ...]]:
+    out, lse = (checkpoint_name(x, "attention") for x in KERNELS[kernel].forward(q, k, v, first, last))
+    return out, (q, k, v, first, last, lse, out)
+
+
+def _attend_backward(kernel: str, residuals: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
+    *inputs, lse, out = residuals
+    # The softmax's gradient needs sum(weights * d_weights) over all keys, which equals this.
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=2)
+    return *KERNELS[kernel].backward(*inputs, lse, delta, d_out), None, None
+
+
+attend.defvjp(_attend_forward, _attend_backward)
+
+
+def choose_kernel(
+    name: str, device: jax.Device, dtype: DTypeLike, heads: int, kv_heads: int, head_dim: int
+) -> str:
+    """Resolve `name`, "auto" or a kernel's, for one of this process's devices.
+
+    Triton must first match the portable path there. If it does not, "auto" warns and falls back.
+    """
+    if name != "auto" and name not in KERNELS:
+        raise InputError(f"attention: {name!r} is not one of auto, {', '.join(KERNELS)}")
+    if name == "auto" and device.platform != "gpu":
+        return "portable"
+    if name in ("auto", "triton"):
+        return _triton_if_it_works(device, jnp.dtype(dtype), heads, kv_heads, head_dim, name == "triton")
+    return name
+
+
+@functools.cache
+def _triton_if_it_works(
+    device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int, required: bool
+) -> str:
+    fault = _device_fault(device)
+    if fault is None:
+        # JAX's tracing state is per thread, so a new one escapes any jit or mesh that the caller is in.
+        with ThreadPoolExecutor(1) as thread:
+            fault = thread.submit(_kernel_fault, "triton", device, dtype, heads, kv_heads, head_dim).result()
+    if fault is None:
+        return "triton"
+    if required:
+        raise InputError(f"attention: triton cannot be used, because {fault}. Choose auto or portable.")
+    logging.getLogger("hotspa_jax").warning(
+        "attention: using the slower portable path instead of triton, because %s", fault
+    )
+    return "portable"
+
+
+def _device_fault(device: jax.Device) -> str | None:
+    capability = str(getattr(device, "compute_capability", ""))  # "9.0", or "gfx942" on AMD
+    major = capability.partition(".")[0]
+    if device.platform == "gpu" and major.isdigit() and int(major) >= 8:
+        return None
+    found = f"{device.device_kind} ({capability})" if capability else device.device_kind
+    return f"it needs an NVIDIA GPU of compute capability 8.0 or later, and the device is {found}"
+
+
+def _kernel_fault(
+    kernel: str, device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int
+) -> str | None:
+    """Run `kernel` and the portable path on one awkward row, and say how they differ, if they do."""
+    lengths = np.array([1, 37, 420, 2, 90])  # Boundaries inside blocks, unmasked blocks, a ragged end
+    first = np.repeat(lengths.cumsum() - lengths, lengths).astype(np.int32)
+    last = np.arange(len(first), dtype=np.int32)
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(len(first), n, head_dim)) for n in (heads, kv_heads, kv_heads, heads)]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(kernel: str, q: Array, k: Array, v: Array, d_out: Array, *ranges: Array) -> tuple[Array, ...]:
+        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, *ranges, kernel), q, k, v)
+        return out, *pull_back(d_out)
+
+    case = f"on {device.device_kind} with {dtype} heads of {head_dim}"
+    inputs = jax.device_put([*(x.astype(dtype) for x in arrays), first, last], device)
+    try:
+        results = jax.device_get(run(kernel, *inputs))
+    except Exception as error:  # Pallas, Triton and XLA each fail with types of their own
+        return f"it failed {case}: {type(error).__name__}: {str(error).strip():.400}"
+    tolerance = max(2e-5, 4 * float(jnp.finfo(dtype).eps))  # Tight enough in fp32 to notice TF32
+    for part, result, expected in zip(
+        ("output", "dq", "dk", "dv"), results, run("portable", *inputs), strict=True
+    ):
+        result, expected = np.asarray(result, np.float32), np.asarray(expected, np.float32)
+        difference = np.abs(result - expected).max() / np.abs(expected).max()
+        if not difference <= tolerance:
+            return f"its {part} is off by {difference:.2g} of the largest value {case}"
+    return None
