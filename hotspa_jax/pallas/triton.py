@@ -35,7 +35,7 @@ def _tilings(x: Array) -> tuple[Tiling, Tiling]:
     """Forward and backward, to fit the 99 KiB of shared memory that the smallest Ampere GPUs have."""
     width = _width(x)
     if x.dtype == jnp.float32:  # Full-precision dots run without tensor cores, out of registers
-        tiling = Tiling(32, 32, 4, 1) if width <= 128 else Tiling(16, 16, 4, 1)
+        tiling = Tiling(32, 32, 8, 1) if width <= 64 else Tiling(16, 16, 8, 1)
         return tiling, tiling
     if width <= 64:
         return Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 2)
@@ -90,7 +90,7 @@ def backward(
 
 def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
     q_ref, k_ref, v_ref, first_ref, last_ref, out_ref, lse_ref = refs
-    head, queries = pl.program_id(0), _held(work, tiling)
+    head, queries, bounds = _assignment(work, tiling)
     kv_head = lax.div(head, jnp.int32(q_ref.shape[1] // k_ref.shape[1]))
     q, first, last = q_ref[queries, head, :], first_ref[queries], last_ref[queries]
 
@@ -106,7 +106,7 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
 
     zero = jnp.zeros(tiling.held, jnp.float32)
     out, peak, total = _sweep(
-        work, tiling, step, (jnp.zeros(q.shape, jnp.float32), zero + LOWEST_SCORE, zero)
+        bounds, tiling, step, (jnp.zeros(q.shape, jnp.float32), zero + LOWEST_SCORE, zero)
     )
     out_ref[queries, head, :] = (out / total[:, None]).astype(out_ref.dtype)
     lse_ref[head, queries] = peak + jnp.log(total) * _LOG2_E
@@ -114,7 +114,7 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
 
 def _attention_dq(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
     q_ref, k_ref, v_ref, first_ref, last_ref, lse_ref, delta_ref, d_out_ref, dq_ref = refs
-    head, queries = pl.program_id(0), _held(work, tiling)
+    head, queries, bounds = _assignment(work, tiling)
     kv_head = lax.div(head, jnp.int32(q_ref.shape[1] // k_ref.shape[1]))
     q, d_out = q_ref[queries, head, :], d_out_ref[queries, head, :]
     first, last = first_ref[queries], last_ref[queries]
@@ -128,13 +128,13 @@ def _attention_dq(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
         weights = jnp.exp2(scores - lse[:, None])
         return dq + _dot(weights * (_dot(d_out, v.T) - delta[:, None]), k)
 
-    dq = _sweep(work, tiling, step, jnp.zeros(q.shape, jnp.float32))
+    dq = _sweep(bounds, tiling, step, jnp.zeros(q.shape, jnp.float32))
     dq_ref[queries, head, :] = (dq * scale).astype(dq_ref.dtype)
 
 
 def _attention_dkv(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
     q_ref, k_ref, v_ref, first_ref, last_ref, lse_ref, delta_ref, d_out_ref, dk_ref, dv_ref = refs
-    kv_head, keys = pl.program_id(0), _held(work, tiling)
+    kv_head, keys, bounds = _assignment(work, tiling)
     group = q_ref.shape[1] // k_ref.shape[1]
     k, v = k_ref[keys, kv_head, :], v_ref[keys, kv_head, :]
 
@@ -151,7 +151,7 @@ def _attention_dkv(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
         return dk + _dot(d_scores, q), dv + _dot(weights, d_out)
 
     def query_head(head: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        return _sweep(work, tiling, functools.partial(step, head), state)
+        return _sweep(bounds, tiling, functools.partial(step, head), state)
 
     zero = jnp.zeros(k.shape, jnp.float32)
     dk, dv = lax.fori_loop(kv_head * group, (kv_head + 1) * group, query_head, (zero, zero))
@@ -159,14 +159,17 @@ def _attention_dkv(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
     dv_ref[keys, kv_head, :] = dv.astype(dv_ref.dtype)
 
 
-def _held(work: Ref, tiling: Tiling) -> Any:
-    """The slice of tokens that this program holds."""
-    return pl.ds(work[pl.program_id(1), 0] * tiling.held, tiling.held)
+def _assignment(work: Ref, tiling: Tiling) -> tuple[Array, Any, list[Array]]:
+    """This program's head, the slice of tokens that it holds, and the bounds of its sweep."""
+    block, *bounds = (work[pl.program_id(1), column] for column in range(work.shape[1]))
+    return pl.program_id(0), pl.ds(block * tiling.held, tiling.held), bounds
 
 
-def _sweep(work: Ref, tiling: Tiling, step: Callable[[Any, State, bool], State], state: State) -> State:
-    """Fold `step` over this program's streamed blocks: the inner ones unmasked, then both edges masked."""
-    start, inner_start, inner_stop, stop = (work[pl.program_id(1), column] for column in range(1, 5))
+def _sweep(
+    bounds: list[Array], tiling: Tiling, step: Callable[[Any, State, bool], State], state: State
+) -> State:
+    """Fold `step` over the streamed blocks: the inner ones unmasked, then both edges masked."""
+    start, inner_start, inner_stop, stop = bounds
     inner_count = inner_stop - inner_start
 
     def inner(block: Array, state: State) -> State:
@@ -213,7 +216,7 @@ def _launch(
     scale: float,
     interpret: bool,
 ) -> Any:
-    # Programs index whole arrays, since `work` picks their block. Pallas widens offsets to 64 bits past 4 GiB.
+    # Programs index whole arrays, since `work` picks their block. Pallas uses 64-bit offsets past 4 GiB.
     # The grid's first axis varies fastest, so every head's longest program starts before any shorter one.
     return pl.pallas_call(
         functools.partial(kernel, tiling=tiling, scale=scale),
