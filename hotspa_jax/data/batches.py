@@ -1,0 +1,128 @@
+"""Cuts the shuffled stream of document numbers into batches, and prepares them ahead of the step."""
+
+import atexit
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from hotspa_jax.config import DataConfig
+
+T = TypeVar("T")
+
+_PREFETCH = 2  # batches
+_BLOCK = 4096  # document numbers drawn at a time
+_STREAMS: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    numbers: np.ndarray  # [documents]
+    end: int  # the stream's position after this batch: all that a resumed run needs
+
+
+class Batches:
+    """The epochs of a corpus as one stream, in which position p holds a document of epoch p // documents."""
+
+    def __init__(self, lengths: np.ndarray, config: DataConfig, *, seed: int, epochs: int | None) -> None:
+        self._lengths, self._config, self._seed, self._epochs = np.asarray(lengths), config, seed, epochs
+
+    def count(self) -> int:
+        """The number of batches in all epochs."""
+        if self._epochs is None:
+            raise ValueError("without epochs, the batches never end")
+        if self._config.batch_documents:
+            return -(-self._epochs * len(self._lengths) // self._config.batch_documents)
+        return sum(1 for _ in self._batches(0))
+
+    def stream(self, position: int, prepare: Callable[[Batch], T]) -> Generator[T, None, None]:
+        """`prepare` of each batch from `position` on, run ahead in a thread that `close()` stops."""
+        stream = _run_ahead(_Prepared(self._batches, position, prepare))
+        _STREAMS.add(stream)
+        return stream
+
+    def _batches(self, position: int) -> Iterator[Batch]:
+        by_tokens = self._config.batch_tokens is not None
+        budget = self._config.batch_tokens or self._config.batch_documents
+        pending = np.empty(0, np.int64)
+        for block in self._blocks(position):
+            pending = np.concatenate([pending, block])
+            costs = self._lengths[pending] if by_tokens else np.ones_like(pending)
+            spent = np.concatenate([[0], np.cumsum(costs)])
+            # For a batch that starts at each index, where it stops.
+            fits = np.searchsorted(spent, spent[:-1] + budget, side="right") - 1
+            start = 0
+            # A batch that reaches the end of `pending` waits: the next block may add to it.
+            while (stop := max(int(fits[start]), start + 1)) < len(pending):
+                yield Batch(pending[start:stop], position + stop)
+                start = stop
+            pending, position = pending[start:], position + start
+        if len(pending):
+            yield Batch(pending, position + len(pending))
+
+    def _blocks(self, position: int) -> Iterator[np.ndarray]:
+        """The stream's document numbers from `position` on."""
+        size = len(self._lengths)
+        first, offset = divmod(position, size)
+        for epoch in itertools.count(first) if self._epochs is None else range(first, self._epochs):
+            for start in range(offset if epoch == first else 0, size, _BLOCK):
+                places = range(start, min(start + _BLOCK, size))
+                yield _shuffle(places, size, self._seed, epoch) if self._config.shuffle else np.array(places)
+
+
+def _shuffle(places: range, size: int, seed: int, epoch: int) -> np.ndarray:
+    """The documents at these places of an epoch. Grain's shuffle needs no table, so any place is quick."""
+    from grain.experimental import index_shuffle
+
+    # Not `MapDataset.shuffle`: its seed + epoch gives the next seed the same orders, an epoch earlier.
+    key = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+    # Where the largest index is a power of two (65,537 documents), Grain drops one and repeats another.
+    # So shuffle one spare index too, and let the place that draws it take the spare's own draw.
+    largest = size if (size - 1).bit_count() == 1 else size - 1
+    numbers = np.array([index_shuffle(place, largest, key, 4) for place in places])
+    if size in numbers:
+        numbers[numbers == size] = index_shuffle(size, largest, key, 4)
+    return numbers
+
+
+class _Prepared(Generic[T]):
+    """Prepared batches as the checkpointable iterator that Grain's prefetch takes."""
+
+    def __init__(
+        self, batches: Callable[[int], Iterator[Batch]], position: int, prepare: Callable[[Batch], T]
+    ) -> None:
+        self._batches_from, self._prepare = batches, prepare
+        self.set_state({"position": position})
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        batch = next(self._batches)
+        self._position = batch.end
+        return self._prepare(batch)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+        self._batches = self._batches_from(self._position)
+
+
+def _run_ahead(prepared: _Prepared[T]) -> Generator[T, None, None]:
+    from grain.experimental import ThreadPrefetchDatasetIterator
+
+    with closing(ThreadPrefetchDatasetIterator(prepared, _PREFETCH)) as ahead:
+        yield from ahead
+
+
+@atexit.register
+def _close_streams() -> None:
+    """Grain's iterator prints errors when it is closed late in shutdown, as one that was left open is."""
+    for stream in list(_STREAMS):
+        stream.close()

@@ -1,0 +1,142 @@
+"""Turns `data.files` into a list of files in a fixed order, and reads their records."""
+
+import glob
+import os
+import stat
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotspa_jax.data.formats import READERS, REFUSED, BadLine, Reader, read_python_definitions
+from hotspa_jax.data.records import BadRecord, Record, content_of
+from hotspa_jax.errors import InputError
+
+STDLIB = "python:stdlib"
+# Tests, generated tables, and packages that some distributions leave out.
+_NOT_IN_STDLIB = {
+    *("test", "tests", "encodings", "pydoc_data", "distutils", "ensurepip", "lib2to3", "venv"),
+    *("idlelib", "tkinter", "turtle", "turtledemo"),
+}
+_KNOWN = f"the suffixes that are read are {', '.join(READERS)}"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    reader: Reader
+    size: int
+    changed: tuple[int, int]  # ctime as well as mtime, which `cp -p` and rsync carry over
+
+    @classmethod
+    def at(cls, path: Path, reader: Reader) -> "Source":
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"data.files: {path} is not a regular file; save its content to one")
+        return cls(path, reader, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, line {line}" if line else str(self.path)
+
+
+def find_sources(entries: Iterable[str], cache_dir: Path) -> tuple[list[Source], list[Path]]:
+    """The files to read, and what was skipped in folders."""
+    sources: list[Source] = []
+    skipped: list[Path] = []
+    for entry in entries:
+        try:
+            sources += _stdlib() if entry == STDLIB else _expand(entry, cache_dir, skipped)
+        except OSError as error:
+            raise InputError(f"data.files: cannot read {error.filename}: {error.strerror}") from None
+    return sources, skipped
+
+
+def read_records(
+    sources: list[Source], text_key: str, vocab_size: int, advance: Callable[[int], None]
+) -> Iterator[Record]:
+    """The checked records of all sources. `advance` is told of the bytes read, about once a megabyte."""
+    for number, source in enumerate(sources):
+        line = told = 0
+        try:
+            with source.path.open("rb", buffering=2**16) as file:
+                for count, (line, fields) in enumerate(source.reader(file, text_key), 1):
+                    yield Record(content_of(fields, text_key, vocab_size), number, line)
+                    if count % 256 == 0:
+                        advance(file.tell() - told)
+                        told = file.tell()
+            if Source.at(source.path, source.reader) != source:
+                raise InputError(
+                    f"{source.path} changed while it was being read; start again once it is whole"
+                )
+        except BadRecord as error:
+            place = source.place(error.line if isinstance(error, BadLine) else line)
+            raise InputError(f"{place}: {error}") from None
+        except OSError as error:
+            raise InputError(f"data.files: cannot read {source.path}: {error.strerror}") from None
+        advance(source.size - told)
+
+
+def _expand(entry: str, cache_dir: Path, skipped: list[Path]) -> list[Source]:
+    if not entry or "\0" in entry:
+        raise InputError(f"data.files: {entry!r} is not a path")
+    pattern = os.path.expanduser(entry)  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    if os.path.lexists(pattern):  # first, because a real name may hold brackets
+        matches = [Path(pattern)]
+    else:
+        matches = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 - may be absolute
+    if not matches:
+        problem = "does not exist" if glob.escape(pattern) == pattern else "matches no file"
+        hint = "" if Path(pattern).is_absolute() else f" (relative paths start at {Path.cwd()})"
+        raise InputError(f"data.files: {entry} {problem}{hint}")
+
+    cache_dir = cache_dir.resolve()
+    visited = {cache_dir}  # the cache's own JSON files are not data
+    paths: list[Path] = []
+    for match in matches:
+        if match.is_dir():
+            paths += _walk(match, visited, skipped)
+        elif cache_dir not in match.resolve().parents or match.parent.resolve() == cache_dir:
+            paths.append(match)
+    if not paths:
+        raise InputError(f"data.files: {entry} holds no file that can be read; {_KNOWN}")
+    return [_source(path) for path in dict.fromkeys(paths)]  # `**` matches a folder and its files too
+
+
+def _walk(folder: Path, visited: set[Path], skipped: list[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in visited:  # links may form a loop
+        return
+    visited.add(real)
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            skipped.append(path)
+        elif path.is_dir():
+            yield from _walk(path, visited, skipped)
+        elif path.suffix.lower() in READERS or path.suffix.lower() in REFUSED:
+            yield path
+        else:
+            skipped.append(path)
+
+
+def _source(path: Path) -> Source:
+    suffix = path.suffix.lower()
+    if suffix not in READERS:
+        problem = REFUSED.get(suffix, f"its name does not tell its format; {_KNOWN}")
+        raise InputError(f"data.files: {path}: {problem}")
+    source = Source.at(path, READERS[suffix])
+    if not source.size:
+        raise InputError(f"data.files: {path} is empty")
+    return source
+
+
+def _stdlib() -> list[Source]:
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = [
+        path
+        for name in sorted(sys.stdlib_module_names - _NOT_IN_STDLIB)
+        for path in [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]
+        if path.is_file() and _NOT_IN_STDLIB.isdisjoint(path.relative_to(root).parts)
+    ]
+    if not paths:
+        raise InputError(f"data.files: {STDLIB}: this Python has no source files in {root}")
+    return [Source.at(path, read_python_definitions) for path in paths]
