@@ -92,6 +92,8 @@ def _shuffle(places: range, size: int, seed: int, epoch: int) -> np.ndarray:
 class _Prepared(Generic[T]):
     """Prepared batches as the checkpointable iterator that Grain's prefetch takes."""
 
+    _batches: Iterator[Batch]
+
     def __init__(
         self, batches: Callable[[int], Iterator[Batch]], position: int, prepare: Callable[[Batch], T]
     ) -> None:
