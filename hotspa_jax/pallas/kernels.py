@@ -70,37 +70,35 @@ def choose_kernel(
         raise InputError(f"attention: {name!r} is not one of auto, {', '.join(KERNELS)}")
     if name == "auto" and device.platform != "gpu":
         return "portable"
-    if name in ("auto", "triton"):
-        return _triton_if_it_works(device, jnp.dtype(dtype), heads, kv_heads, head_dim, name == "triton")
-    return name
-
-
-@functools.cache
-def _triton_if_it_works(
-    device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int, required: bool
-) -> str:
-    fault = _device_fault(device)
-    if fault is None:
-        # JAX's tracing state is per thread, so a new one escapes any jit or mesh that the caller is in.
-        with ThreadPoolExecutor(1) as thread:
-            fault = thread.submit(_kernel_fault, "triton", device, dtype, heads, kv_heads, head_dim).result()
+    if name not in ("auto", "triton"):
+        return name
+    fault = _triton_fault(device, jnp.dtype(dtype), heads, kv_heads, head_dim)
     if fault is None:
         return "triton"
-    if required:
+    if name == "triton":
         raise InputError(f"attention: triton cannot be used, because {fault}. Choose auto or portable.")
-    logging.getLogger("hotspa_jax").warning(
-        "attention: using the slower portable path instead of triton, because %s", fault
-    )
+    _warn_once(f"attention: using the slower portable path instead of triton, because {fault}")
     return "portable"
 
 
-def _device_fault(device: jax.Device) -> str | None:
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("hotspa_jax").warning(message)
+
+
+@functools.cache
+def _triton_fault(
+    device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int
+) -> str | None:
+    """Why Triton cannot serve this case, or None if it can."""
     capability = str(getattr(device, "compute_capability", ""))  # "9.0", or "gfx942" on AMD
     major = capability.partition(".")[0]
-    if device.platform == "gpu" and major.isdigit() and int(major) >= 8:
-        return None
-    found = f"{device.device_kind} ({capability})" if capability else device.device_kind
-    return f"it needs an NVIDIA GPU of compute capability 8.0 or later, and the device is {found}"
+    if not (device.platform == "gpu" and major.isdigit() and int(major) >= 8):
+        found = f"{device.device_kind} ({capability})" if capability else device.device_kind
+        return f"it needs an NVIDIA GPU of compute capability 8.0 or later, and the device is {found}"
+    # JAX's tracing state is per thread, so a new one escapes any jit or mesh that the caller is in.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_kernel_fault, "triton", device, dtype, heads, kv_heads, head_dim).result()
 
 
 def _kernel_fault(
@@ -125,11 +123,10 @@ def _kernel_fault(
     except Exception as error:  # Pallas, Triton and XLA each fail with types of their own
         return f"it failed {case}: {type(error).__name__}: {str(error).strip():.400}"
     tolerance = max(2e-5, 4 * float(jnp.finfo(dtype).eps))  # Tight enough in fp32 to notice TF32
-    for part, result, expected in zip(
-        ("output", "dq", "dk", "dv"), results, run("portable", *inputs), strict=True
-    ):
+    references = run("portable", *inputs)
+    for part, result, expected in zip(("output", "dq", "dk", "dv"), results, references, strict=True):
         result, expected = np.asarray(result, np.float32), np.asarray(expected, np.float32)
         difference = np.abs(result - expected).max() / np.abs(expected).max()
-        if not difference <= tolerance:
+        if np.isnan(difference) or difference > tolerance:
             return f"its {part} is off by {difference:.2g} of the largest value {case}"
     return None

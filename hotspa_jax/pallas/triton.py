@@ -94,7 +94,7 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
     kv_head = lax.div(head, jnp.int32(q_ref.shape[1] // k_ref.shape[1]))
     q, first, last = q_ref[queries, head, :], first_ref[queries], last_ref[queries]
 
-    def step(keys: pl.Slice, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
+    def step(keys: pl.Slice, state: tuple[Array, ...], masked: bool) -> tuple[Array, Array, Array]:
         out, peak, total = state
         scores = _dot(q, k_ref[keys, kv_head, :].T) * (scale * _LOG2_E)
         if masked:
