@@ -1,0 +1,96 @@
+"""Pairs a tree's leaves with their shardings, and refuses what cannot be moved, naming the leaf."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jax.tree_util import KeyPath, keystr
+
+from hotspa_jax.errors import InputError
+
+
+class Leaf(NamedTuple):
+    path: KeyPath
+    shape: tuple[int, ...]  # for random keys, that of their bits
+    dtype: np.dtype
+    source: Sharding | None  # None for a value that is tied to no device, such as a new optimizer's count
+    target: Sharding
+
+    @property
+    def is_planned(self) -> bool:
+        return self.source is not None and math.prod(self.shape) > 0
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.target)
+
+    def place(self, value: Any) -> jax.Array:
+        """Put a value that needs no plan on its devices."""
+        return jax.device_put(value if self.source is None else np.zeros(self.shape, self.dtype), self.target)
+
+    def check(self) -> None:
+        try:
+            self.target.check_compatible_aval(self.shape)
+            self.target.shard_shape(self.shape)
+        except Exception:  # JAX's error for an uneven split has no public type
+            spec = getattr(self.target, "spec", self.target)
+            sizes = f" of mesh {dict(self.target.mesh.shape)}" if hasattr(self.target, "mesh") else ""
+            raise self.error(f"has shape {self.shape}, which {spec}{sizes} does not divide") from None
+        if self.source is None:
+            return
+        if self.source.device_set != self.target.device_set:
+            here, there = (sorted(device.id for device in s.device_set) for s in (self.source, self.target))
+            raise self.error(f"is on devices {here} and its sharding on {there}; they must be the same set")
+        for kind in (self.source.memory_kind, self.target.memory_kind):
+            if kind not in (None, "device"):
+                raise self.error(f"is in or bound for {kind} memory; jax.device_put moves between kinds")
+
+    def error(self, problem: str) -> InputError:
+        return _error(self.path, problem)
+
+
+def describe(tree: Any, shardings: Any) -> tuple[Leaf, ...]:
+    values, structure = jax.tree.flatten_with_path(tree)
+    if isinstance(shardings, Sharding):
+        return tuple(_leaf(path, value, shardings) for path, value in values)
+    targets, target_structure = jax.tree.flatten(shardings)
+    if structure != target_structure:
+        paths, target_paths = dict(values), dict(jax.tree.leaves_with_path(shardings))
+        for path in paths:
+            if path not in target_paths:
+                raise _error(path, "has no sharding: the two trees do not match")
+        for path in target_paths:
+            if path not in paths:
+                raise _error(path, "has a sharding but no array: the two trees do not match")
+        targets = [target_paths[path] for path in paths]  # the same paths, in containers of other types
+    return tuple(_leaf(path, value, target) for (path, value), target in zip(values, targets, strict=True))
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
+    if not isinstance(target, Sharding):
+        raise _error(path, f"has {target!r} for a sharding; give a jax.sharding.NamedSharding")
+    if isinstance(value, jax.core.Tracer):
+        raise _error(path, "is being traced; reshard runs outside of jit")
+    if isinstance(value, jax.Array):
+        if value.is_deleted():
+            raise _error(path, "has been deleted or donated")
+        source = value.sharding if value.committed or value.sharding.num_devices > 1 else None
+    elif isinstance(value, jax.ShapeDtypeStruct):
+        source = value.sharding
+    elif isinstance(value, np.ndarray | np.generic | int | float | complex):
+        value, source = np.asarray(value), None
+    else:
+        raise _error(path, f"is a {type(value).__name__}, not an array")
+    if is_key(value):
+        value = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
+    return Leaf(path, value.shape, value.dtype, source, target)
+
+
+def _error(path: KeyPath, problem: str) -> InputError:
+    return InputError(f"leaf {keystr(path) or '(the root)'} {problem}")

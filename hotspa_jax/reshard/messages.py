@@ -1,0 +1,141 @@
+"""Turns a tensor's transfers into messages: collectives that every device runs, with no padding."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from hotspa_jax.primes import prime_factors
+from hotspa_jax.reshard.layout import Layout
+from hotspa_jax.reshard.transfers import Hosts, Leg, Transfers, find_transfers
+
+Collective = Literal["none", "permute", "all_gather", "reduce_scatter", "all_to_all"]
+NOWHERE = -(2**30)  # a corner so far out of bounds that reading gives zeros and writing does nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Message:
+    """Boxes of one shape that travel by one collective. A slot is a peer's place in that collective."""
+
+    leg: Leg
+    collective: Collective
+    peers: tuple[tuple[int, ...], ...]  # (sender, receiver) pairs for a permute, and otherwise groups
+    shape: tuple[int, ...]
+    reads: np.ndarray  # [devices, slots, boxes, ndim]: corners in the sender's buffer
+    writes: np.ndarray  # [devices, slots, boxes, ndim]: corners in the receiver's buffer
+
+    @property
+    def boxes(self) -> int:
+        return self.reads.shape[2]
+
+    @property
+    def size(self) -> int:
+        """Elements in the larger of the sending and the receiving buffer."""
+        return max(self.reads.shape[1], self.writes.shape[1]) * self.boxes * math.prod(self.shape)
+
+    def transposed(self) -> "Message":
+        """The same boxes going back. Where one was copied to many, many are summed into one."""
+        return dataclasses.replace(
+            self,
+            collective="reduce_scatter" if self.collective == "all_gather" else self.collective,
+            peers=tuple(pair[::-1] for pair in self.peers) if self.collective == "permute" else self.peers,
+            reads=self.writes,
+            writes=self.reads,
+        )
+
+    def in_rounds(self, limit: int) -> tuple["Message", int]:
+        """The same message and a count of equal rounds of at most `limit` elements, with boxes cut to fit."""
+        rounds, cuts = 1, [1] * (1 + len(self.shape))
+        for dim, extent in enumerate((self.boxes, *self.shape)):
+            for prime in prime_factors(extent):
+                if self.size > limit * rounds:
+                    rounds *= prime
+                    cuts[dim] *= prime
+        shape = np.array(self.shape) // cuts[1:]
+        steps = np.indices(cuts[1:]).reshape(len(shape), -1).T * shape
+
+        def cut(corners: np.ndarray) -> np.ndarray:
+            return (corners[:, :, :, None] + steps).reshape(*corners.shape[:2], -1, len(shape))
+
+        changes = {"shape": tuple(shape.tolist()), "reads": cut(self.reads), "writes": cut(self.writes)}
+        return dataclasses.replace(self, **changes), rounds
+
+
+@functools.lru_cache(maxsize=64)
+def find_messages(source: Layout, target: Layout, hosts: Hosts) -> tuple[Message, ...]:
+    """The messages that copy a tensor from `source` to `target`, in order."""
+    messages = []
+    for leg, transfers in find_transfers(source, target, hosts).items():
+        origin = target if leg is Leg.FORWARD else source
+        shapes, shape_of = np.unique(transfers.shapes, axis=0, return_inverse=True)
+        for index, shape in enumerate(shapes.tolist()):
+            alike = transfers.take(np.flatnonzero(shape_of == index))
+            alike = alike.take(np.lexsort((*alike.starts.T[::-1], alike.receivers, alike.senders)))
+            reads = alike.starts - origin.starts[alike.senders]
+            writes = alike.starts - target.starts[alike.receivers]
+            for collective, peers, sent, received in _schedule(alike, len(hosts)):
+                corners = _corners(reads, sent), _corners(writes, received)
+                kind = "none" if leg is Leg.KEEP else collective
+                messages.append(Message(leg, kind, tuple(map(tuple, peers.tolist())), tuple(shape), *corners))
+    return tuple(messages)
+
+
+def _corners(corners: np.ndarray, transfer: np.ndarray) -> np.ndarray:
+    return np.where(transfer[..., None] >= 0, corners[transfer], NOWHERE)
+
+
+def _schedule(
+    transfers: Transfers, n: int
+) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
+    """Cover transfers, sorted by sender and receiver, with collectives.
+
+    Yields each with its peers and, as [devices, slots, boxes], the transfers sent and received; -1 is none.
+    """
+    counts = np.bincount(transfers.senders * n + transfers.receivers, minlength=n * n).reshape(n, n)
+    first = (np.cumsum(counts) - counts.ravel()).reshape(n, n)
+    if (group := _cliques(counts)) is not None:
+        device, boxes = np.arange(n)[:, None], np.arange(counts.max())
+        other = (group != device)[..., None]
+        sent = np.where(other, first[device, group][..., None] + boxes, -1)
+        received = np.where(other, first[group, device][..., None] + boxes, -1)
+        distinct = len(np.unique(np.column_stack([transfers.senders, transfers.starts]), axis=0))
+        if distinct == n * len(boxes):
+            yield "all_gather", np.unique(group, axis=0), sent.max(axis=1, keepdims=True), received
+            return
+        # Not where a box goes to some peers: transposed, its sums would land together in no fixed order.
+        if distinct == len(transfers.senders):
+            yield "all_to_all", np.unique(group, axis=0), sent, received
+            return
+    yield from _permutes(counts, first)
+
+
+def _cliques(counts: np.ndarray) -> np.ndarray | None:
+    """[devices, size]: each device's group, if all groups are alike and in each all send equally to all."""
+    linked = (counts > 0) | np.eye(len(counts), dtype=bool)
+    leader, sizes = linked.argmax(axis=1), linked.sum(axis=1)
+    alike = sizes.min() == sizes.max() > 2 and counts[counts > 0].min() == counts.max()
+    if not (alike and (linked == (leader[:, None] == leader)).all()):
+        return None  # pairs too: a swap needs no slot for a device's own box
+    return np.nonzero(linked)[1].reshape(len(counts), -1)
+
+
+def _permutes(
+    counts: np.ndarray, first: np.ndarray
+) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
+    """Peel off maximum matchings, so that as many devices as possible send and receive at once."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import maximum_bipartite_matching
+
+    while counts.any():
+        partner = maximum_bipartite_matching(csr_array(counts), perm_type="column")
+        senders = np.flatnonzero(partner >= 0)
+        pairs = senders, partner[senders]
+        boxes = counts[pairs].min()
+        sent, received = np.full((2, len(counts), 1, boxes), -1)
+        sent[pairs[0], 0] = received[pairs[1], 0] = first[pairs][:, None] + np.arange(boxes)
+        yield "permute", np.stack(pairs, axis=1), sent, received
+        counts[pairs] -= boxes
+        first[pairs] += boxes

@@ -1,0 +1,148 @@
+"""Compiles moves into one program that all devices run, each at its own corners of its own buffers."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from hotspa_jax.reshard.buffers import AXIS, abstract_buffers
+from hotspa_jax.reshard.messages import Message
+from hotspa_jax.reshard.plans import Move
+from hotspa_jax.reshard.transfers import Hosts, Leg
+
+
+@dataclasses.dataclass
+class _Bundle:
+    """Messages of several tensors fused into one collective, or one large message sent in rounds."""
+
+    parts: list[tuple[int, Message]]  # each with the number of its move
+    rounds: int = 1
+
+
+@functools.lru_cache(maxsize=512)
+def compile_moves(
+    moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: int
+) -> jax.stages.Compiled:
+    """`(copied, summed) -> (targets, spent)`, over lists of buffers in the order of `moves`.
+
+    Partial sums are added up in place before they leave a host, so `summed` is donated and comes back as
+    `spent`: XLA writes into an argument only when that is also a result.
+    """
+    bundles = list(_bundle(moves, hosts, message_bytes))
+
+    def run(copied: list[Array], summed: list[Array]) -> tuple[list[Array], list[Array]]:
+        given = {False: iter(copied), True: iter(summed)}
+        sources = [next(given[move.summed]) for move in moves]
+        targets = [jnp.zeros(move.target.buffer_shape, _wire_type(move)) for move in moves]
+        for bundle in bundles:
+            _send(bundle, moves, sources, targets)
+        results = [target.view(move.dtype) for target, move in zip(targets, moves, strict=True)]
+        return results, [source for source, move in zip(sources, moves, strict=True) if move.summed]
+
+    switch = jax.shard_map(run, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
+    arguments = [
+        [abstract_buffers(m.source.buffer_shape, m.source_dtype, mesh) for m in moves if m.summed == summed]
+        for summed in (False, True)
+    ]
+    with jax.set_mesh(mesh):
+        jitted = jax.jit(
+            switch, donate_argnums=1, out_shardings=NamedSharding(mesh, P(AXIS)), keep_unused=True
+        )
+        return jitted.lower(*arguments).compile()
+
+
+def _wire_type(move: Move) -> np.dtype:
+    """Narrow floats travel as bits. The CPU back end would widen them to fp32, and rewrite their NaNs."""
+    narrow = jnp.issubdtype(move.dtype, jnp.floating) and move.dtype.itemsize < 4 and not move.summed
+    return np.dtype(f"uint{jnp.finfo(move.dtype).bits}") if narrow else move.dtype
+
+
+def _bundle(moves: Sequence[Move], hosts: Hosts, message_bytes: int) -> Iterator[_Bundle]:
+    for summed, legs in ((False, list(Leg)), (True, reversed(Leg))):
+        parts = [
+            (i, m) for i, move in enumerate(moves) if move.summed == summed for m in move.messages(hosts)
+        ]
+        for leg in legs:
+            filling: dict[object, _Bundle] = {}
+            for index, message in (part for part in parts if part[1].leg is leg):
+                dtype = _wire_type(moves[index])
+                limit = message_bytes // dtype.itemsize
+                if message.size > limit or leg is Leg.KEEP:
+                    message, rounds = message.in_rounds(limit)
+                    yield _Bundle([(index, message)], rounds)
+                    continue
+                key = message.collective, message.peers, dtype
+                if key in filling and message.size + sum(m.size for _, m in filling[key].parts) > limit:
+                    yield filling.pop(key)
+                filling.setdefault(key, _Bundle([])).parts.append((index, message))
+            yield from filling.values()
+
+
+def _send(bundle: _Bundle, moves: Sequence[Move], sources: list[Array], targets: list[Array]) -> None:
+    """Trace one bundle, and put the buffers that it wrote back in their list."""
+    first, pattern = bundle.parts[0]
+    summed, forwarding = moves[first].summed, pattern.leg is Leg.FORWARD
+    written = sources if summed and forwarding else targets
+
+    def corners(table: np.ndarray, round_: Array | int) -> Array:
+        devices, slots, _, ndim = table.shape
+        by_round = jnp.asarray(table.reshape(devices, slots, bundle.rounds, -1, ndim), jnp.int32)
+        return by_round[lax.axis_index(AXIS), :, round_]
+
+    def one_round(round_: Array | int, buffers: dict[int, Array]) -> dict[int, Array]:
+        buffers, payloads = dict(buffers), []
+        for i, message in bundle.parts:
+            boxes = _read(buffers[i] if forwarding else sources[i], corners(message.reads, round_), message)
+            if not forwarding:
+                boxes = boxes.astype(moves[i].dtype).view(_wire_type(moves[i]))
+            payloads.append(boxes.reshape(len(boxes), -1))
+        arrived = _collective(pattern, jnp.concatenate(payloads, axis=1))
+        ends = np.cumsum([payload.shape[1] for payload in payloads])
+        for (i, message), flat in zip(bundle.parts, jnp.split(arrived, ends[:-1], axis=1), strict=True):
+            boxes = flat.reshape(len(flat), -1, *message.shape)
+            buffers[i] = _write(buffers[i], corners(message.writes, round_), boxes, add=summed)
+        return buffers
+
+    buffers = {i: written[i] for i, _ in bundle.parts}
+    buffers = (
+        one_round(0, buffers) if bundle.rounds == 1 else lax.fori_loop(0, bundle.rounds, one_round, buffers)
+    )
+    for i, buffer in buffers.items():
+        written[i] = buffer
+
+
+def _read(buffer: Array, corners: Array, message: Message) -> Array:
+    """corners: [slots, boxes, ndim] -> [slots, boxes, *shape]"""
+    dims = tuple(range(buffer.ndim))
+    numbers = lax.GatherDimensionNumbers(tuple(2 + dim for dim in dims), (), dims)
+    if message.collective == "reduce_scatter":  # a device's own slot is summed too, so it must hold zeros
+        return lax.gather(buffer, corners, numbers, message.shape, mode="fill", fill_value=0)
+    return lax.gather(buffer, corners, numbers, message.shape, mode="clip")
+
+
+def _write(buffer: Array, corners: Array, boxes: Array, add: bool) -> Array:
+    dims = tuple(range(buffer.ndim))
+    numbers = lax.ScatterDimensionNumbers(tuple(2 + dim for dim in dims), (), dims)
+    scatter = lax.scatter_add if add else lax.scatter
+    return scatter(buffer, corners, boxes, numbers, mode="drop", unique_indices=True)
+
+
+def _collective(message: Message, payload: Array) -> Array:
+    """payload: [slots sent, elements] -> [slots received, elements]"""
+    match message.collective:
+        case "none":
+            return payload
+        case "permute":
+            return lax.ppermute(payload, AXIS, message.peers)
+        case "all_gather":
+            return lax.all_gather(payload, AXIS, axis_index_groups=message.peers, tiled=True)
+        case "reduce_scatter":
+            return lax.psum_scatter(payload, AXIS, axis_index_groups=message.peers, tiled=True)
+        case "all_to_all":
+            return lax.all_to_all(payload, AXIS, 0, 0, axis_index_groups=message.peers, tiled=True)

@@ -1,0 +1,143 @@
+"""The planner: which device sends which box to which, to copy a tensor from one layout to another.
+
+A device receives exactly what it lacks. A box that its host already holds comes from there. Any other
+box crosses into the host once, to one of the devices that want it, which forwards it to the rest.
+"""
+
+import enum
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from hotspa_jax.reshard.grouping import count_of, join, pick, rank_in_group, repeats
+from hotspa_jax.reshard.layout import Layout
+
+Hosts = tuple[int, ...]  # each device's host, numbered from 0
+
+
+class Leg(enum.Enum):
+    """The legs of a copy, in the order that they run."""
+
+    KEEP = enum.auto()  # from a device to itself
+    CROSS = enum.auto()  # between hosts
+    WITHIN = enum.auto()  # inside a host, from a device that held the box at the start
+    FORWARD = enum.auto()  # inside a host, from the device that the box crossed to
+
+
+class Transfers(NamedTuple):
+    senders: np.ndarray  # [transfers]
+    receivers: np.ndarray  # [transfers]
+    starts: np.ndarray  # [transfers, ndim], in the tensor's coordinates
+    shapes: np.ndarray  # [transfers, ndim]
+
+    def take(self, index: np.ndarray) -> "Transfers":
+        return Transfers(*(column[index] for column in self))
+
+
+def find_transfers(source: Layout, target: Layout, hosts: Hosts) -> dict[Leg, Transfers]:
+    host = np.array(hosts)
+    have, want = source.tiles, target.tiles
+
+    def site(tile: np.ndarray, of_host: np.ndarray) -> np.ndarray:
+        """One key for a tile on a host. The devices of a site are interchangeable."""
+        return tile * len(host) + of_host
+
+    holders, wanters = site(have.of_device, host), site(want.of_device, host)
+
+    # A piece is where a tile of the source meets a tile of the target.
+    low = np.maximum(have.starts[:, None], want.starts)
+    extent = np.minimum(have.stops[:, None], want.stops) - low
+    held, wanted = np.nonzero((extent > 0).all(axis=-1))
+    starts, shapes = low[held, wanted], extent[held, wanted]
+
+    # An order is a piece that a site wants.
+    sites = np.unique(wanters)
+    piece, index = join(wanted, sites // len(host))
+    for_site = sites[index]
+    supplier = site(held[piece], for_site % len(host))
+    at_hand = count_of(supplier, holders) > 0
+
+    order, receivers = join(for_site[at_hand], wanters)
+    near, supplier = piece[at_hand][order], supplier[at_hand][order]
+    local = Transfers(receivers, receivers, starts[near], shapes[near])
+    kept = holders[receivers] == supplier
+    within = _choose_senders(local.take(~kept), supplier[~kept], holders)
+
+    # Pieces that cross are cut so that every device of the site takes in an equal share.
+    far, for_site = piece[~at_hand], for_site[~at_hand]
+    origin = pick(held[far], np.zeros_like(far), have.of_device)
+    by_origin = np.argsort(origin, kind="stable")
+    far, for_site, origin = far[by_origin], for_site[by_origin], origin[by_origin]
+    takers, stream = count_of(for_site, wanters), site(for_site, host[origin])
+    whole, starts, shapes = _cut(starts[far], shapes[far], takers // np.gcd(takers, count_of(stream, stream)))
+    far, for_site = far[whole], for_site[whole]
+    entries = pick(for_site, rank_in_group(for_site), wanters)
+    cross = _choose_senders(Transfers(entries, entries, starts, shapes), held[far], have.of_device)
+
+    part, receivers = join(for_site, wanters)
+    forward = Transfers(entries[part], receivers, starts[part], shapes[part])
+    return {
+        Leg.KEEP: local.take(kept),
+        Leg.CROSS: cross,
+        Leg.WITHIN: within,
+        Leg.FORWARD: forward.take(forward.senders != forward.receivers),
+    }
+
+
+def _choose_senders(transfers: Transfers, pools: np.ndarray, pool_of_device: np.ndarray) -> Transfers:
+    """Give each transfer a sender from its pool of equivalent devices, and keep the busiest least busy."""
+    sizes = transfers.shapes.prod(axis=1)
+    # Sending between devices of equal rank in their pools is what makes native collectives appear.
+    matched = pick(pools, rank_in_group(pool_of_device)[transfers.receivers], pool_of_device)
+    largest_first = np.argsort(-sizes, kind="stable")
+    dealt = np.empty_like(matched)
+    dealt[largest_first] = pick(pools[largest_first], rank_in_group(pools[largest_first]), pool_of_device)
+    senders = min(matched, dealt, key=lambda choice: np.bincount(choice, sizes, minlength=1).max())
+    return transfers._replace(senders=senders)
+
+
+def _cut(starts: np.ndarray, shapes: np.ndarray, parts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Cut each box into `parts` equal boxes, or as near as its shape divides.
+
+    Returns each part's box number, start and shape.
+    """
+    cuts, left = np.ones_like(shapes), parts.copy()
+    for dim in range(shapes.shape[1]):
+        cuts[:, dim] = np.gcd(shapes[:, dim], left)
+        left //= cuts[:, dim]
+    whole, part = repeats(cuts.prod(axis=1))
+    starts, shapes, cuts = starts[whole], (shapes // cuts)[whole], cuts[whole]
+    for dim in reversed(range(shapes.shape[1])):
+        part, place = np.divmod(part, cuts[:, dim])
+        starts[:, dim] += place * shapes[:, dim]
+    return whole, starts, shapes
+
+
+@functools.lru_cache(maxsize=64)
+def count_traffic(source: Layout, target: Layout, hosts: Hosts) -> np.ndarray:
+    """[sender, receiver]: the elements that the copy moves. The diagonal is what stays."""
+    n = len(hosts)
+    traffic = np.zeros(n * n, np.int64)
+    for leg in find_transfers(source, target, hosts).values():
+        np.add.at(traffic, leg.senders * n + leg.receivers, leg.shapes.prod(axis=1))
+    return traffic.reshape(n, n)
+
+
+def count_lacking(source: Layout, target: Layout, groups: Hosts) -> int:
+    """The elements that groups of devices want and do not hold, summed over the groups.
+
+    With a group for each device, this is the least that any copy moves; with one for each host, the least
+    that crosses between hosts. It costs far less than finding the transfers.
+    """
+    group = np.array(groups)
+
+    def distinct(layout: Layout) -> np.ndarray:
+        return np.unique(layout.tiles.of_device * len(group) + group, return_index=True)[1]
+
+    holders, wanters = distinct(source), distinct(target)
+    i, j = join(group[holders], group[wanters])
+    low = np.maximum(source.starts[holders[i]], target.starts[wanters[j]])
+    high = np.minimum(source.stops[holders[i]], target.stops[wanters[j]])
+    wanted = (target.stops - target.starts)[wanters].prod(axis=1).sum()
+    return int(wanted - np.maximum(high - low, 0).prod(axis=1).sum())
