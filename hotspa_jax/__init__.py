@@ -1,1 +1,20 @@
 """Hot-switch training of language models in JAX."""
+
+from typing import TYPE_CHECKING, Any
+
+from hotspa_jax.config import load_config
+from hotspa_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from hotspa_jax.trainer import Trainer
+
+__all__ = ["InputError", "Trainer", "load_config"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the command line and `hotspa_jax.reshard` do not wait for Flax and Optax.
+    if name == "Trainer":
+        from hotspa_jax.trainer import Trainer
+
+        return Trainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

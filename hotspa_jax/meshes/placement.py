@@ -1,0 +1,81 @@
+"""A placement: which prime factors of the device count play which role of a strategy.
+
+All strategies share one device order. A device's number, written in the mixed radix of the factors, gives
+its coordinates; the leading factors count hosts, and the trailing ones the devices inside a host.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from hotspa_jax.primes import prime_factors
+from hotspa_jax.reshard.transfers import Hosts
+
+Axes = tuple[int, ...]  # positions among the factors, coarsest split first, so that a prefix nests them
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    factors: tuple[int, ...]
+    tp: Axes = ()
+    pp: Axes = ()
+    end_stages: int = 1  # how many stages at each end of a pipeline hold that end's weights
+
+    @property
+    def dp(self) -> Axes:
+        return tuple(axis for axis in range(len(self.factors)) if axis not in self.tp + self.pp)
+
+    def size(self, axes: Axes) -> int:
+        return math.prod(self.factors[axis] for axis in axes)
+
+    def ranks(self, axes: Axes) -> np.ndarray:
+        """[devices]: each device's index along `axes`."""
+        coordinates = np.indices(self.factors).reshape(len(self.factors), -1)
+        ranks = np.zeros(coordinates.shape[1], np.int64)
+        for axis in axes:
+            ranks = ranks * self.factors[axis] + coordinates[axis]
+        return ranks
+
+
+def device_factors(hosts: Hosts) -> tuple[int, ...]:
+    sizes = Counter(hosts)
+    levels = (len(sizes), sizes[0]) if len(set(sizes.values())) == 1 else (len(hosts),)
+    return tuple(prime for level in levels for prime in reversed(prime_factors(level))) or (1,)
+
+
+def axis_names(axes: Sequence[int]) -> tuple[str, ...]:
+    return tuple(f"factor{axis}" for axis in axes)
+
+
+def factor_mesh(devices: Sequence[jax.Device], factors: tuple[int, ...]) -> Mesh:
+    return Mesh(np.array(devices).reshape(factors), axis_names(range(len(factors))))
+
+
+def placements(factors: tuple[int, ...], tp: int, pp: int) -> list[Placement]:
+    """The placements worth comparing, the default first.
+
+    Tensor shards talk at every layer, so they always take the innermost factors. Stages take any run of
+    the others, outermost by default, where their few activations cross between hosts.
+    """
+    inward = range(len(factors))
+    found = []
+    for tp_axes in _take(factors, inward[::-1], tp):
+        free = [axis for axis in inward if axis not in tp_axes]
+        for start in range(max(len(free), 1)):
+            found += [Placement(factors, tp_axes, axes) for axes in _take(factors, free[start:], pp)]
+    return list(dict.fromkeys(found))
+
+
+def _take(factors: tuple[int, ...], axes: Sequence[int], degree: int) -> Iterator[Axes]:
+    """The first of `axes` that multiply to `degree`, in each order of their distinct primes."""
+    needed = Counter(prime_factors(degree))
+    by_prime = [[axis for axis in axes if factors[axis] == prime][:count] for prime, count in needed.items()]
+    if sum(map(len, by_prime)) == needed.total():
+        for order in itertools.permutations(by_prime):
+            yield tuple(itertools.chain(*order))

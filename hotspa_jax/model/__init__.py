@@ -1,0 +1,1 @@
+"""Models in Flax NNX. They name their axes and hold no strategy."""

@@ -1,0 +1,156 @@
+"""What every architecture shares: its settings' common fields, and embedding, layers, norm and head."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from hotspa_jax.meshes.layouts import WeightSpec
+from hotspa_jax.model.parallel import Linear, Row, Shards
+from hotspa_jax.model.rope import RopeScaling, rotation
+from hotspa_jax.schema import BadKey, Section
+
+Weights = dict[str, Array]  # by dotted path; those under "layers." are stacked on a leading axis
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class Architecture(Section, abc.ABC):
+    """A model's settings, named as in a Hugging Face config.json."""
+
+    model_type: str
+    vocab_size: PositiveInt = 32000
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    rope_scaling: RopeScaling | None = None
+    tie_word_embeddings: bool = False
+    initializer_range: PositiveFloat = 0.02
+    attention_dropout: Literal[0] = 0  # its masks would depend on the packing
+
+    @abc.abstractmethod
+    def layer(self, rngs: nnx.Rngs) -> nnx.Module:
+        """One layer: `(x: [tokens/tp, hidden], row: Row) -> [tokens/tp, hidden]`."""
+
+    @abc.abstractmethod
+    def final_norm(self) -> nnx.Module: ...
+
+    @abc.abstractmethod
+    def stored_name(self, path: str) -> str:
+        """The name in a Hugging Face checkpoint of the weight at `path`, such as "layers.3.mlp.up_proj.weight"."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def head(self) -> str:
+        return EMBEDDING if self.tie_word_embeddings else HEAD
+
+    @property
+    def context(self) -> int:
+        """The longest document that the positions were made for."""
+        if self.rope_scaling is None:
+            return self.max_position_embeddings
+        original = self.rope_scaling.original_max_position_embeddings or self.max_position_embeddings
+        return max(self.max_position_embeddings, int(original * self.rope_scaling.factor))
+
+    def row(self, positions: Array, shards: Shards, kernel: str) -> Row:
+        angles = rotation(
+            positions, self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings
+        )
+        return Row(positions, angles, shards, kernel)
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        heads = self.num_attention_heads
+        if self.head_dim is None and self.hidden_size % heads:
+            raise BadKey("num_attention_heads", f"{heads} does not divide hidden_size, {self.hidden_size}")
+        if heads % self.kv_heads:
+            raise BadKey(
+                "num_key_value_heads", f"{self.kv_heads} does not divide num_attention_heads, {heads}"
+            )
+        if self.head_size % 2:
+            raise BadKey("head_dim", f"rotary embeddings need an even head size, got {self.head_size}")
+        return self
+
+
+class Decoder(nnx.Module):
+    """A causal language model. The training step runs its parts; calling it runs the whole."""
+
+    def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
+        def table() -> Linear:
+            return Linear(
+                ("embed", config.hidden_size), ("vocab", config.vocab_size), config.initializer_range, rngs
+            )
+
+        self.config = config
+        self.embed_tokens = table()
+        keys = jax.random.split(rngs.params(), config.num_hidden_layers)
+        self.layers = nnx.vmap(lambda key: config.layer(nnx.Rngs(key)))(keys)
+        self.norm = config.final_norm()
+        self.lm_head = None if config.tie_word_embeddings else table()
+
+    def __call__(self, tokens: Array) -> Array:
+        """tokens: [..., tokens], each a single document -> logits: [..., tokens, vocab]"""
+        layer, stacked = nnx.split(self.layers)
+        row = self.config.row(jnp.arange(jnp.shape(tokens)[-1], dtype=jnp.int32), Shards(), "portable")
+
+        def document(tokens: Array) -> Array:
+            x = jnp.take(self.embed_tokens.weight[...], tokens, axis=0)
+            x, _ = jax.lax.scan(lambda x, weights: (nnx.merge(layer, weights)(x, row), None), x, stacked)
+            return (self.lm_head or self.embed_tokens)(self.norm(x), row)
+
+        return jnp.vectorize(document, signature="(t)->(t,v)")(tokens)
+
+
+@functools.cache
+def _abstract(config: Architecture) -> Decoder:
+    return nnx.eval_shape(lambda: Decoder(config, nnx.Rngs(0)))
+
+
+def _variables(module: nnx.Module) -> dict[str, Any]:
+    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
+    """The one description of the weights, from which every layout follows."""
+    specs = {}
+    for name, variable in _variables(_abstract(config)).items():
+        stacked = name.startswith("layers.")
+        first, last = name == EMBEDDING, name != EMBEDDING or name == config.head
+        ends = () if stacked else ("first",) * first + ("last",) * last
+        specs[name] = WeightSpec(
+            variable.shape, ("layers",) * stacked + variable.axes, config.head_size, ends
+        )
+    return specs
+
+
+def random_weights(config: Architecture, seed: Array | int) -> Weights:
+    return {name: variable[...] for name, variable in _variables(Decoder(config, nnx.Rngs(seed))).items()}
+
+
+def assemble(config: Architecture, weights: Mapping[str, Array], part: str | None = None) -> Any:
+    """The model around `weights`, or its part "layers" or "norm". Given one layer's weights, one layer."""
+    module = _abstract(config) if part is None else getattr(_abstract(config), part)
+    graph, state = nnx.split(module)
+    prefix = () if part is None else (part,)
+    flat = [
+        (path, old.replace(weights[".".join(map(str, prefix + path))]))
+        for path, old in nnx.to_flat_state(state)
+    ]
+    return nnx.merge(graph, nnx.from_flat_state(flat))

@@ -1,0 +1,90 @@
+"""Llama: pre-norm layers of grouped-query attention and a gated MLP. Names follow Hugging Face's."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from pydantic import PositiveFloat
+
+from hotspa_jax.model.decoder import HEAD, Architecture
+from hotspa_jax.model.parallel import Linear, Row, keep
+
+
+class Llama(Architecture):
+    model_type: Literal["llama"] = "llama"
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def layer(self, rngs: nnx.Rngs) -> nnx.Module:
+        return Layer(self, rngs)
+
+    def final_norm(self) -> nnx.Module:
+        return RMSNorm(self)
+
+    def stored_name(self, path: str) -> str:
+        return path if path == HEAD else f"model.{path}"
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Llama, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = RMSNorm(config)
+        self.self_attn = Attention(config, rngs)
+        self.post_attention_layernorm = RMSNorm(config)
+        self.mlp = MLP(config, rngs)
+
+    def __call__(self, x: Array, row: Row) -> Array:
+        """x: [tokens/tp, hidden]"""
+        x = keep(x + self.self_attn(self.input_layernorm(x), row), "attention")
+        return x + self.mlp(self.post_attention_layernorm(x), row)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: Llama, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(
+            Linear, std=config.initializer_range, rngs=rngs, bias=config.attention_bias
+        )
+        embed = "embed", config.hidden_size
+        heads = "heads", config.num_attention_heads * config.head_size
+        kv_heads = "kv_heads", config.kv_heads * config.head_size
+        self.head_size = config.head_size
+        self.q_proj = linear(embed, heads)
+        self.k_proj = linear(embed, kv_heads)
+        self.v_proj = linear(embed, kv_heads)
+        self.o_proj = linear(heads, embed)
+
+    def __call__(self, x: Array, row: Row) -> Array:
+        x = row.shards.gather(x)
+        q, k, v = (
+            p(x, row).reshape(len(x), -1, self.head_size) for p in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        return self.o_proj(row.attend(q, k, v).reshape(len(x), -1), row)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Llama, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(Linear, std=config.initializer_range, rngs=rngs, bias=config.mlp_bias)
+        embed, mlp = ("embed", config.hidden_size), ("mlp", config.intermediate_size)
+        self.gate_proj = linear(embed, mlp)
+        self.up_proj = linear(embed, mlp)
+        self.down_proj = linear(mlp, embed)
+
+    def __call__(self, x: Array, row: Row) -> Array:
+        x = row.shards.gather(x)
+        gate, up = keep(self.gate_proj(x, row), "mlp"), keep(self.up_proj(x, row), "mlp")
+        return self.down_proj(jax.nn.silu(gate) * up, row)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, config: Llama) -> None:
+        self.eps = config.rms_norm_eps
+        self.weight = nnx.Param(jnp.ones(config.hidden_size), axes=("embed",))
+
+    def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * self.weight[...]).astype(x.dtype)

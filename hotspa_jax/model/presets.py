@@ -1,0 +1,37 @@
+"""The shapes of well-known models, for training from random weights."""
+
+from typing import Any
+
+
+def _llama(layers: int, hidden: int, mlp: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "vocab_size": 32000,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        **others,
+    }
+
+
+# HotSPa's own sizes are trained at 32K on GPT-2's 50,257 tokens, here rounded up to a multiple of 128.
+_HOTSPA = {"vocab_size": 50304, "max_position_embeddings": 32768}
+
+PRESETS = {
+    "llama2-7b": _llama(32, 4096, 11008, 32),
+    "llama2-13b": _llama(40, 5120, 13824, 40),
+    "llama3-8b": _llama(
+        32,
+        4096,
+        14336,
+        32,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        max_position_embeddings=8192,
+        rope_theta=5e5,
+    ),
+    "hotspa-3b": _llama(16, 2048, 5120, 32, **_HOTSPA),
+    "hotspa-32b": _llama(60, 6656, 17920, 64, **_HOTSPA),
+}

@@ -1,0 +1,89 @@
+"""Reads a Hugging Face checkpoint's safetensors straight into device shards."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.hub import find_file, read_json
+from hotspa_jax.model.decoder import HEAD, Architecture, Weights, weight_specs
+
+log = logging.getLogger("hotspa_jax")
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Pretrained:
+    """A checkpoint whose every tensor has been checked against the model. Only headers are read so far."""
+
+    def __init__(self, source: str, config: Architecture) -> None:
+        self._specs = weight_specs(config)
+        self._tensors = {name: tensor for path in _find_files(source) for name, tensor in _open(path).items()}
+        self._stored: dict[str, list[str]] = {}  # a weight's tensors: one, or one for each layer
+        for name, spec in self._specs.items():
+            stacked = spec.axes[0] == "layers"
+            paths = [name.replace(".", f".{n}.", 1) for n in range(spec.shape[0])] if stacked else [name]
+            self._stored[name] = [config.stored_name(path) for path in paths]
+            for stored in self._stored[name]:
+                self._check(source, stored, spec.shape[stacked:])
+        used = {config.stored_name(HEAD)}.union(*self._stored.values())
+        if unused := sorted(name for name in self._tensors.keys() - used if not name.endswith("inv_freq")):
+            log.warning("%s: the model has no use for %d tensors, such as %s", source, len(unused), unused[0])
+
+    def load(self, shardings: Mapping[str, NamedSharding]) -> Weights:
+        """fp32 weights. Each process reads only its own devices' slices."""
+        return {
+            name: jax.make_array_from_callback(
+                spec.shape, shardings[name], functools.partial(self._read, name)
+            )
+            for name, spec in self._specs.items()
+        }
+
+    def _read(self, name: str, index: Any) -> np.ndarray:
+        if self._specs[name].axes[0] != "layers":
+            return self._tensors[self._stored[name][0]][index].astype(np.float32)
+        return np.stack(
+            [self._tensors[layer][index[1:]] for layer in self._stored[name][index[0]]], dtype=np.float32
+        )
+
+    def _check(self, source: str, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._tensors:
+            raise InputError(f"model.from_pretrained: {source} has no tensor {name}")
+        found, dtype = tuple(self._tensors[name].get_shape()), self._tensors[name].get_dtype()
+        if found != shape:
+            raise InputError(
+                f"model.from_pretrained: {source} has {name} as {found}, but the model needs {shape}"
+            )
+        if dtype not in FLOAT_TYPES:
+            raise InputError(
+                f"model.from_pretrained: {source} has {name} as {dtype}, which cannot be trained"
+            )
+
+
+def _find_files(source: str) -> list[Path]:
+    if single := find_file(source, "model.safetensors"):
+        return [single]
+    index = find_file(source, "model.safetensors.index.json")
+    if index is None:
+        raise InputError(f"model.from_pretrained: {source} has no model.safetensors, nor an index of shards")
+    paths = []
+    for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+        if (path := find_file(source, name)) is None:
+            raise InputError(f"model.from_pretrained: {source} lacks {name}, which {index.name} lists")
+        paths.append(path)
+    return paths
+
+
+def _open(path: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        file = safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path}: is not a whole safetensors file: {error}") from None
+    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)

@@ -1,0 +1,71 @@
+"""The two ends of a model, split over the vocabulary: the embedding and the loss.
+
+Their gradients are written out, so that they go straight into the fp32 accumulator and so that the
+logits of a whole row never exist at once.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hotspa_jax.data.packing import NO_TARGET
+from hotspa_jax.meshes.layouts import split_bounds
+from hotspa_jax.model.parallel import Shards
+
+LOGITS_PER_CHUNK = 2**28  # 1 GiB of fp32
+
+
+class Vocabulary:
+    """One shard's range of token ids. A table is [vocab/tp, hidden], with padding after a short range."""
+
+    def __init__(self, size: int, shards: Shards) -> None:
+        bounds = jnp.asarray(split_bounds(size, shards.count), jnp.int32)
+        self.shards, self.padded = shards, size % shards.count != 0
+        self.start, self.stop = bounds[shards.rank], bounds[shards.rank + 1]
+
+    def _local(self, ids: Array, table: Array) -> Array:
+        """Each id's line in the table, or one past its end where another shard has it."""
+        return jnp.where((self.start <= ids) & (ids < self.stop), ids - self.start, len(table))
+
+    def embed(self, table: Array, tokens: Array) -> Array:
+        """tokens: [tokens] -> [tokens/tp, hidden]"""
+        return self.shards.scatter_sum(table.at[self._local(tokens, table)].get(mode="fill", fill_value=0))
+
+    def embed_backward(self, gradient: Array, tokens: Array, dx: Array) -> Array:
+        """Add the table's gradient to `gradient`, given dx: [tokens/tp, hidden]."""
+        dx = self.shards.gather(dx).astype(gradient.dtype)
+        return gradient.at[self._local(tokens, gradient)].add(dx, mode="drop")
+
+    def loss_and_backward(
+        self, table: Array, gradient: Array, x: Array, targets: Array
+    ) -> tuple[Array, Array, Array]:
+        """x: [tokens/tp, hidden] -> the sum of the targets' losses, its dx, and `gradient` with the table's added."""
+        tokens = len(targets)
+        chunks = -(-tokens * len(table) // LOGITS_PER_CHUNK)
+        spare = -tokens % chunks
+        x = jnp.pad(self.shards.gather(x), ((0, spare), (0, 0))).reshape(chunks, -1, x.shape[1])
+        targets = jnp.pad(targets, (0, spare), constant_values=NO_TARGET).reshape(chunks, -1)
+
+        def one_chunk(gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            x, targets = chunk
+            logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
+            loss, dlogits = self._cross_entropy(logits, self._local(targets, table), targets != NO_TARGET)
+            dlogits = dlogits.astype(x.dtype)
+            gradient += jnp.einsum("tv,th->vh", dlogits, x, preferred_element_type=jnp.float32)
+            return gradient, (loss, dlogits @ table)
+
+        gradient, (losses, dx) = lax.scan(one_chunk, gradient, (x, targets))
+        return losses.sum(), self.shards.scatter_sum(dx.reshape(-1, dx.shape[2])[:tokens]), gradient
+
+    def _cross_entropy(self, logits: Array, lines: Array, counted: Array) -> tuple[Array, Array]:
+        """logits: [chunk, vocab/tp] -> the summed loss, the same on every shard, and its gradient."""
+        column = jnp.arange(logits.shape[1])
+        if self.padded:
+            logits = jnp.where(column < self.stop - self.start, logits, jnp.finfo(logits.dtype).min)
+        is_target = column == lines[:, None]
+        top = logits.max(axis=1)
+        own = jnp.stack([top, jnp.exp(logits - top[:, None]).sum(axis=1), (logits * is_target).sum(axis=1)])
+        tops, sums, picked = self.shards.gather(own[None]).swapaxes(0, 1)  # each [tp, chunk]
+        top = tops.max(axis=0)
+        log_total = top + jnp.log((sums * jnp.exp(tops - top)).sum(axis=0))
+        loss = jnp.where(counted, log_total - picked.sum(axis=0), 0).sum()
+        return loss, jnp.where(counted[:, None], jnp.exp(logits - log_total[:, None]) - is_target, 0)

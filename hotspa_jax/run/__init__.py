@@ -1,0 +1,1 @@
+"""What surrounds a run: its folder, its log and what it shows."""

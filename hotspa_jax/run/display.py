@@ -1,0 +1,62 @@
+"""What a run shows: a table of its buckets and switches at the start, then a progress line."""
+
+import collections
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from hotspa_jax.meshes.route import Route
+from hotspa_jax.run.metrics import Metrics
+
+RECENT_STEPS = 20
+
+
+def route_table(route: Route) -> Table:
+    """The buckets in the order that they run, each with the bytes of the switch into it."""
+    several_hosts = any(route.hosts)
+    headers = ["order", "lengths", "row", "dp", "tp", "pp", "remat", "switch moves"] + [
+        "between hosts"
+    ] * several_hosts
+    table = Table(
+        *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False
+    )
+    rows = []
+    for order, bucket in enumerate(route.stops, start=1):
+        shortest = 1 + max((b.max_len for b in route.stops if b.max_len < bucket.max_len), default=0)
+        s = bucket.strategy
+        rows.append(
+            [order, f"{shortest:,}-{bucket.max_len:,}", f"{bucket.row_tokens:,}", s.dp, s.tp, s.pp, s.remat]
+        )
+    for row, plan in zip([*rows, ["update", *[""] * 6]], route.plans(), strict=True):
+        moved = [decimal(plan.bytes_received)] + [decimal(plan.bytes_between_hosts)] * several_hosts
+        table.add_row(*map(str, row), *moved)
+    return table
+
+
+@contextlib.contextmanager
+def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yields a function that shows a step: on one line in a terminal, and on a line each in a log file."""
+    recent: collections.deque[Metrics] = collections.deque(maxlen=RECENT_STEPS)
+
+    def line(metrics: Metrics) -> Text:
+        if not metrics["compiles"]:
+            recent.append(metrics)
+        text = f"step {metrics['step']:>{len(str(steps))}}/{steps}  loss {metrics['loss']:.4f}"
+        if not recent:
+            return Text(f"{text}  {metrics['seconds']:.1f} s with compiling")
+        seconds = sum(m["seconds"] for m in recent)
+        left = datetime.timedelta(seconds=round(seconds / len(recent) * (steps - metrics["step"])))
+        return Text(f"{text}  {sum(m['tokens'] for m in recent) / seconds:,.0f} tokens/s  {left} left")
+
+    if not console.is_terminal:
+        yield lambda metrics: console.print(line(metrics))
+        return
+    with Live(Text("compiling"), console=console, auto_refresh=False) as live:
+        yield lambda metrics: live.update(line(metrics), refresh=True)

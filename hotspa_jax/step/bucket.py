@@ -1,0 +1,110 @@
+"""One bucket's program: it runs rows under the bucket's strategy and adds to the gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from hotspa_jax.meshes.layouts import working_layout
+from hotspa_jax.meshes.placement import Placement, axis_names
+from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
+from hotspa_jax.reshard.buffers import abstract_buffers
+from hotspa_jax.step.schedule import run_rows
+from hotspa_jax.step.stage import Stage
+
+
+class Call(NamedTuple):
+    """The rows of one call of a bucket's program."""
+
+    blocks: dict[
+        int, np.ndarray
+    ]  # [capacity, 3, row_tokens] for each replica that this process takes part in
+    counts: np.ndarray  # [dp]: how many rows each replica has
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketProgram:
+    model: Architecture
+    dtype: np.dtype
+    kernel: str
+    bucket: Bucket
+    placement: Placement
+    mesh: Mesh
+    capacity: int  # rows a replica can take in one call; how many it does take is a run-time value
+
+    @property
+    def rows_like(self) -> jax.ShapeDtypeStruct:
+        shape = self.bucket.strategy.dp, self.capacity, 3, self.bucket.row_tokens
+        return jax.ShapeDtypeStruct(shape, np.int32, sharding=NamedSharding(self.mesh, self._by_replica))
+
+    @property
+    def counts_like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            self.rows_like.shape[:1], np.int32, sharding=NamedSharding(self.mesh, P())
+        )
+
+    @functools.cached_property
+    def local_replicas(self) -> list[int]:
+        local = [device.process_index == jax.process_index() for device in self.mesh.devices.flat]
+        return np.unique(self.placement.ranks(self.placement.dp)[local]).tolist()
+
+    def upload(self, call: Call) -> tuple[Array, Array]:
+        rows, counts = self.rows_like, self.counts_like
+        return (
+            jax.make_array_from_callback(
+                rows.shape, rows.sharding, lambda i: call.blocks[i[0].start or 0][None]
+            ),
+            jax.make_array_from_callback(counts.shape, counts.sharding, lambda _: call.counts),
+        )
+
+    def trace(self) -> jax.stages.Traced:
+        """`(weights, gradient, loss, rows, counts) -> (gradient, loss)`, the first three as buffers."""
+        own = P(self.mesh.axis_names)
+        run = jax.shard_map(
+            self._run,
+            mesh=self.mesh,
+            in_specs=(own, own, own, self._by_replica, P()),
+            out_specs=own,
+            check_vma=False,
+        )
+        jitted = jax.jit(run, donate_argnums=(1, 2), out_shardings=NamedSharding(self.mesh, own))
+        # fp32 means fp32: a GPU would otherwise multiply in TF32.
+        with jax.default_matmul_precision("highest" if self.dtype == np.float32 else "default"):
+            return jitted.trace(self._buffers(self.dtype), *self._sums_like, self.rows_like, self.counts_like)
+
+    def trace_zeros(self) -> jax.stages.Traced:
+        """`() -> (gradient, loss)`, for the bucket that runs first."""
+        like, own = self._sums_like, NamedSharding(self.mesh, P(self.mesh.axis_names))
+        return jax.jit(
+            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like), out_shardings=own
+        ).trace()
+
+    def _run(
+        self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array
+    ) -> tuple[Weights, Array]:
+        replica = lax.axis_index(axis_names(self.placement.dp)) if self.placement.dp else 0
+        stage = Stage(self.model, self.placement, self.bucket.strategy.remat, self.kernel, weights, rows[0])
+        state = run_rows(stage, self.placement, counts[replica], counts.max(), stage.start(gradient, loss))
+        return state.gradient, state.loss
+
+    @property
+    def _by_replica(self) -> P:
+        return P(axis_names(self.placement.dp) or None)
+
+    @property
+    def _sums_like(self) -> tuple[Mapping[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
+        return self._buffers(np.dtype(np.float32)), abstract_buffers((1,), np.float32, self.mesh)
+
+    def _buffers(self, dtype: np.dtype) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: abstract_buffers(working_layout(spec, self.placement).buffer_shape, dtype, self.mesh)
+            for name, spec in weight_specs(self.model).items()
+        }

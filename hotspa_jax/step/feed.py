@@ -1,0 +1,76 @@
+"""Prepares a batch on the host, ahead of its step: dispatches it, and reads this process's documents."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hotspa_jax.config import DataConfig
+from hotspa_jax.data.batches import Batch
+from hotspa_jax.data.corpus import Corpus
+from hotspa_jax.data.dispatch import Assignment, dispatch
+from hotspa_jax.data.packing import write_row
+from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.step.bucket import BucketProgram, Call
+
+TOKENS_PER_CALL = 2**20  # for each replica: 12 MiB to upload, whether it is filled or not
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """A batch, ready to run."""
+
+    end: int  # the data position after it
+    tokens: int
+    targets: int
+    assignments: dict[Bucket, Assignment]
+    calls: dict[Bucket, list[Call]]
+
+    def metrics(self) -> dict[str, Any]:
+        parts = self.assignments.items()
+        return {
+            "tokens": self.tokens,
+            "targets": self.targets,
+            "padding": 1 - self.tokens / sum(part.rows * bucket.row_tokens for bucket, part in parts),
+            "buckets": [
+                {"max_len": b.max_len, "documents": part.documents, "rows": part.rows} for b, part in parts
+            ],
+        }
+
+
+def capacity(bucket: Bucket, data: DataConfig) -> int:
+    """Rows for each replica that one call can take. Each further call fills and drains a pipeline again."""
+    # Packing leaves at most one row half empty.
+    most_rows = data.batch_documents or 2 * (data.batch_tokens or 0) // bucket.row_tokens + 1
+    worthwhile = max(TOKENS_PER_CALL // bucket.row_tokens, 32 * (bucket.strategy.pp - 1), 1)
+    return min(-(-most_rows // bucket.strategy.dp), worthwhile)
+
+
+def prepare(batch: Batch, corpus: Corpus, programs: Mapping[Bucket, BucketProgram]) -> Work:
+    lengths = corpus.lengths[batch.numbers]
+    assignments = dispatch(lengths, sorted(programs, key=lambda bucket: bucket.max_len))
+    own = [
+        index
+        for bucket, part in assignments.items()
+        for replica in programs[bucket].local_replicas
+        for row in part.replicas[replica]
+        for index in row
+    ]
+    documents = dict(zip(own, corpus.read(batch.numbers[own]), strict=True))
+    calls = {bucket: _calls(programs[bucket], part, documents) for bucket, part in assignments.items()}
+    return Work(batch.end, int(lengths.sum()), int((lengths - 1).sum()), assignments, calls)
+
+
+def _calls(program: BucketProgram, part: Assignment, documents: Mapping[int, np.ndarray]) -> list[Call]:
+    calls = []
+    for start in range(0, max(map(len, part.replicas)), program.capacity):
+        turn = [rows[start : start + program.capacity] for rows in part.replicas]
+        blocks = {
+            replica: np.zeros(program.rows_like.shape[1:], np.int32) for replica in program.local_replicas
+        }
+        for replica, block in blocks.items():
+            for place, row in enumerate(turn[replica]):
+                block[place] = write_row([documents[index] for index in row], program.bucket.row_tokens)
+        calls.append(Call(blocks, np.array([len(rows) for rows in turn], np.int32)))
+    return calls

@@ -1,0 +1,127 @@
+"""The hot switch: one batch's gradient, with each bucket run under its own strategy."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+
+from hotspa_jax.config import DataConfig
+from hotspa_jax.meshes.layouts import home_layout, home_spec
+from hotspa_jax.meshes.placement import factor_mesh
+from hotspa_jax.meshes.route import FP32, Moves, choose_route
+from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
+from hotspa_jax.reshard.buffers import abstract_buffers, flat_mesh, view_as
+from hotspa_jax.reshard.switch import Switch
+from hotspa_jax.reshard.transfers import Hosts
+from hotspa_jax.step.bucket import BucketProgram, Call
+from hotspa_jax.step.feed import capacity
+
+MIN_CHUNK_BYTES = 64 * 2**20  # below this, memory is no reason to compile a switch in several parts
+HOME = None
+
+Buffers = dict[tuple[str, str], Array]
+
+
+class Sums(NamedTuple):
+    """Over all of a batch's targets."""
+
+    gradient: Weights  # in the home layout
+    loss: Array  # [devices], still to be added up
+    state_bytes: int
+
+
+class HotStep:
+    def __init__(
+        self,
+        model: Architecture,
+        dtype: np.dtype,
+        kernel: str,
+        buckets: Sequence[Bucket],
+        data: DataConfig,
+        devices: Sequence[jax.Device],
+        hosts: Hosts,
+    ) -> None:
+        specs = weight_specs(model)
+        self.route = route = choose_route(specs, dtype, buckets, hosts)
+        self.mesh, self._flat_mesh = factor_mesh(devices, route.home.factors), flat_mesh(devices)
+        self.home = {
+            name: jax.ShapeDtypeStruct(
+                w.shape, FP32, sharding=NamedSharding(self.mesh, home_spec(w, route.home))
+            )
+            for name, w in specs.items()
+        }
+        self._home_buffers = {
+            name: abstract_buffers(home_layout(w, route.home).buffer_shape, FP32, self._flat_mesh)
+            for name, w in specs.items()
+        }
+        self.programs = {
+            bucket: BucketProgram(model, dtype, kernel, bucket, placement, self.mesh, capacity(bucket, data))
+            for bucket, placement in route.stops.items()
+        }
+        self.switches: dict[tuple[Bucket | None, Bucket | None], Switch[tuple[str, str]]] = {}
+        self.steps: dict[Bucket, jax.stages.Compiled] = {}
+        self._zeros: dict[Bucket, jax.stages.Compiled] = {}
+
+    def compile(self) -> None:
+        """Every program that any batch can need, whichever of its buckets are empty."""
+        route, stops = self.route, self.route.stops
+        moves: dict[tuple[Bucket | None, Bucket | None], Moves] = {(HOME, HOME): route.spread()}
+        moves |= {(HOME, bucket): route.enter(stops[bucket]) for bucket in stops}
+        moves |= {(a, b): route.switch(stops[a], stops[b]) for a, b in itertools.combinations(stops, 2)}
+        moves |= {(bucket, HOME): route.reduce(stops[bucket]) for bucket in stops}
+        # Tracing holds the interpreter and compiling does not, so the large programs compile meanwhile.
+        with ThreadPoolExecutor(len(stops)) as pool:
+            steps = {bucket: pool.submit(p.trace().lower().compile) for bucket, p in self.programs.items()}
+            self._zeros = {bucket: p.trace_zeros().lower().compile() for bucket, p in self.programs.items()}
+            self.switches = {
+                leg: Switch(moves[leg], self._flat_mesh, route.hosts, MIN_CHUNK_BYTES) for leg in moves
+            }
+            self.steps = {bucket: step.result() for bucket, step in steps.items()}
+
+    def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]]) -> Sums:
+        """Only `buffers` refers to the working weights and the gradient, so each switch frees them as it goes."""
+        path = [bucket for bucket in self.route.stops if bucket in calls]
+        buffers = _tag(
+            "weight", {name: view_as(master[name], like) for name, like in self._home_buffers.items()}
+        )
+        self.switches[HOME, path[0]](buffers)
+        loss = self._start_sums(path[0], buffers)
+
+        for bucket, following in zip(path, [*path[1:], HOME], strict=True):
+            for call in calls[bucket]:
+                loss = self._run(bucket, call, buffers, loss)
+            if following is HOME:
+                buffers = _tag("gradient", _untag("gradient", buffers))
+            self.switches[bucket, following](buffers)
+        self.switches[HOME, HOME](buffers)
+
+        gradient = {name: view_as(buffers["gradient", name], like) for name, like in self.home.items()}
+        legs = itertools.pairwise([HOME, *path, HOME, HOME])
+        return Sums(gradient, loss, sum(self.switches[leg].plan.bytes_received for leg in legs))
+
+    def _start_sums(self, bucket: Bucket, buffers: Buffers) -> Array:
+        gradient, loss = self._zeros[bucket]()
+        buffers |= _tag("gradient", gradient)
+        return loss
+
+    def _run(self, bucket: Bucket, call: Call, buffers: Buffers, loss: Array) -> Array:
+        rows = self.programs[bucket].upload(call)
+        gradient, loss = self.steps[bucket](
+            _untag("weight", buffers), _untag("gradient", buffers), loss, *rows
+        )
+        buffers |= _tag("gradient", gradient)
+        return loss
+
+
+def _tag(kind: str, arrays: Weights) -> Buffers:
+    return {(kind, name): array for name, array in arrays.items()}
+
+
+def _untag(kind: str, buffers: Buffers) -> Weights:
+    return {name: array for (tag, name), array in buffers.items() if tag == kind}

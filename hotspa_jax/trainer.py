@@ -1,0 +1,166 @@
+"""The training loop."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from rich.console import Console
+
+from hotspa_jax.config import Config
+from hotspa_jax.data.batches import Batches
+from hotspa_jax.data.corpus import open_corpus
+from hotspa_jax.meshes.devices import configure_backend, job_devices
+from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
+from hotspa_jax.model.decoder import Decoder, assemble, random_weights, weight_specs
+from hotspa_jax.model.pretrained import Pretrained
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.pallas.kernels import choose_kernel
+from hotspa_jax.reshard import reshard
+from hotspa_jax.run.compiles import record_compiles
+from hotspa_jax.run.display import progress, route_table
+from hotspa_jax.run.metrics import Metrics, MetricsLog
+from hotspa_jax.step.feed import prepare
+from hotspa_jax.step.hot import HotStep
+from hotspa_jax.step.optimizer import build_optimizer
+from hotspa_jax.step.update import Update
+
+log = logging.getLogger("hotspa_jax")
+DTYPES = {"fp32": np.dtype(np.float32), "bf16": np.dtype(jnp.bfloat16)}
+
+
+class Trainer:
+    """Trains the model of `config`, running each bucket of every batch under that bucket's strategy.
+
+    `optimizer` replaces the config's. It sees a flat dictionary of weights, the layers' stacked on a leading
+    axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
+    `data.files`: strings, sequences of token ids, or records as in JSON Lines.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        optimizer: optax.GradientTransformation | None = None,
+        documents: Iterable[Any] | None = None,
+    ) -> None:
+        # Check everything before anything compiles, the cheapest first.
+        self.config = config
+        self._architecture = model = resolve_architecture(config.model)
+        configure_backend(config.cpu_devices)
+        self._devices, self._hosts = job_devices(config.cpu_devices)
+        self._console = Console(markup=False, highlight=False, soft_wrap=True, quiet=jax.process_index() > 0)
+        buckets = resolve_buckets(config.buckets, len(self._devices), model)
+        if config.max_len > model.context:
+            log.warning(
+                "documents of up to %d tokens pass the model's context of %d; model.rope_scaling extends it",
+                *(config.max_len, model.context),
+            )
+        source = config.model.get("from_pretrained")
+        pretrained = Pretrained(source, model) if source else None
+        self._corpus = open_corpus(
+            config.data,
+            tokenizer=config.data.tokenizer or source or "bytes",
+            vocab_size=model.vocab_size,
+            max_len=config.max_len,
+            cache_dir=config.data.cache_dir or config.output_dir / "tokens",
+            console=self._console,
+            documents=documents,
+        )
+        self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
+        self.steps = config.steps or self._batches.count()
+        self.steps_done = self._position = 0
+
+        clips = optimizer is None or "clip_norm" in config.optimizer.model_fields_set
+        self._clip_norm = config.optimizer.clip_norm if clips else None
+        self._optimizer = optimizer or build_optimizer(config.optimizer, self.steps, weight_specs(model))
+        local = next(device for device in self._devices if device.process_index == jax.process_index())
+        heads = model.num_attention_heads, model.kv_heads, model.head_size
+        self._kernel = choose_kernel(config.attention, local, DTYPES[config.precision], *heads)
+        self._log = MetricsLog(config.output_dir)
+
+        with jax.set_mesh(None):  # the caller's mesh is not ours
+            self._plan(buckets)
+            home = self._update.shardings.weights
+            initial = jax.jit(random_weights, static_argnums=0, out_shardings=home)
+            self._state = self._update.start(
+                pretrained.load(home) if pretrained else initial(model, config.seed)
+            )
+
+    def fit(self) -> None:
+        """Train to the last step."""
+        self._describe()
+        with progress(self._console, self.steps) as show:
+            while self.steps_done < self.steps:
+                show(self.step())
+
+    def step(self) -> Metrics:
+        """Train on the next batch, and return what `metrics.jsonl` records of it."""
+        start = time.perf_counter()
+        work = next(self._stream, None)
+        if work is None:
+            raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
+        with record_compiles() as compiles, jax.set_mesh(None):
+            if not self._hot.steps:
+                self._update.compile()
+                self._hot.compile()
+            sums = self._hot(self._state.weights, work.calls)
+            self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
+            loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))
+        self.steps_done, self._position = self.steps_done + 1, work.end
+        if not applied:
+            cause = "its gradient is not finite" if work.targets else "its batch has no target"
+            log.warning("step %d made no update: %s", self.steps_done, cause)
+        metrics = {
+            "step": self.steps_done,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "skipped": not applied,
+            "seconds": time.perf_counter() - start,
+            "compiles": len(compiles),
+            "state_bytes": sums.state_bytes,
+            **work.metrics(),
+        }
+        self._log.write(metrics)
+        return metrics
+
+    @property
+    def model(self) -> Decoder:
+        """The Flax model with a sharded copy of the current fp32 weights, which later steps leave alone."""
+        with jax.set_mesh(None):
+            return assemble(self._architecture, jax.tree.map(jnp.copy, self._state.weights))
+
+    def set_buckets(self, buckets: Sequence[Mapping[str, Any]]) -> None:
+        """Run the following steps under other buckets, given as in a config. The results do not change."""
+        data = self.config.data.model_copy(update={"max_len": self.config.max_len})
+        config = Config.parse({**dict(self.config), "data": data, "buckets": buckets}, "set_buckets")
+        resolved = resolve_buckets(config.buckets, len(self._devices), self._architecture)
+        self.config = config
+        self._stream.close()
+        with jax.set_mesh(None):
+            self._plan(resolved)
+        self._state = reshard(self._state, self._update.shardings, donate=True)
+
+    def _plan(self, buckets: Sequence[Bucket]) -> None:
+        dtype, data = DTYPES[self.config.precision], self.config.data
+        self._hot = HotStep(
+            self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts
+        )
+        self._update = Update(self._optimizer, self._clip_norm, self._hot.home, self._hot.mesh)
+        feed = functools.partial(prepare, corpus=self._corpus, programs=self._hot.programs)
+        self._stream = self._batches.stream(self._position, feed)
+
+    def _describe(self) -> None:
+        weights = sum(math.prod(weight.shape) for weight in self._state.weights.values())
+        devices = f"{len(self._devices)} x {self._devices[0].device_kind}"
+        self._console.print(
+            f"model    {weights:,} weights, {self.config.precision}, {self._kernel} attention"
+        )
+        self._console.print(f"data     {self._corpus.summary}")
+        self._console.print(f"devices  {devices} on {max(self._hosts) + 1} host{'s' * any(self._hosts)}")
+        self._console.print(route_table(self._hot.route))
