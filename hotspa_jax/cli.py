@@ -10,9 +10,7 @@ from hotspa_jax.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="hotspa", description="Hot-switch training of language models in JAX."
-    )
+    parser = argparse.ArgumentParser(prog="hotspa", description="Hot-switch training of language models in JAX.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     train = commands.add_parser("train", help="train the model of a config")
     _add_config(train)
@@ -34,9 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=1e-4 or buckets.1.tp=4"
-    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=1e-4 or buckets.1.tp=4")
 
 
 def _train(arguments: argparse.Namespace) -> None:

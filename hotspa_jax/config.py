@@ -57,6 +57,7 @@ class OptimizerConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     warmup_steps: NonNegativeInt = 0
     min_lr: NonNegativeFloat = 0.0
+    max_skipped: PositiveInt = 10  # steps in a row with a non-finite gradient that stop the job
 
     @model_validator(mode="after")
     def _decays_downward(self) -> Self:
@@ -72,12 +73,18 @@ class BucketConfig(Section):
     pp: PositiveInt = 1
     remat: Literal["none", "selective", "full"] = "none"
     row_tokens: Length | None = None
+    ds_parallel_config: Folder | None = None
 
     @model_validator(mode="after")
     def _documents_fit_rows(self) -> Self:
         if self.row_tokens is not None and self.row_tokens < self.max_len:
             raise BadKey("row_tokens", f"{self.row_tokens} cannot hold a document of max_len, {self.max_len}")
         return self
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 100
+    keep: PositiveInt = 3
 
 
 class Config(Section):
@@ -93,6 +100,8 @@ class Config(Section):
     data: DataConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    compile_cache: Folder | None = None
 
     @property
     def max_len(self) -> int:

@@ -88,9 +88,7 @@ class Trainer:
             self._plan(buckets)
             home = self._update.shardings.weights
             initial = jax.jit(random_weights, static_argnums=0, out_shardings=home)
-            self._state = self._update.start(
-                pretrained.load(home) if pretrained else initial(model, config.seed)
-            )
+            self._state = self._update.start(pretrained.load(home) if pretrained else initial(model, config.seed))
 
     def fit(self) -> None:
         """Train to the last step."""
@@ -148,9 +146,7 @@ class Trainer:
 
     def _plan(self, buckets: Sequence[Bucket]) -> None:
         dtype, data = DTYPES[self.config.precision], self.config.data
-        self._hot = HotStep(
-            self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts
-        )
+        self._hot = HotStep(self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts)
         self._update = Update(self._optimizer, self._clip_norm, self._hot.home, self._hot.mesh)
         feed = functools.partial(prepare, corpus=self._corpus, programs=self._hot.programs)
         self._stream = self._batches.stream(self._position, feed)
@@ -158,9 +154,7 @@ class Trainer:
     def _describe(self) -> None:
         weights = sum(math.prod(weight.shape) for weight in self._state.weights.values())
         devices = f"{len(self._devices)} x {self._devices[0].device_kind}"
-        self._console.print(
-            f"model    {weights:,} weights, {self.config.precision}, {self._kernel} attention"
-        )
+        self._console.print(f"model    {weights:,} weights, {self.config.precision}, {self._kernel} attention")
         self._console.print(f"data     {self._corpus.summary}")
         self._console.print(f"devices  {devices} on {max(self._hosts) + 1} host{'s' * any(self._hosts)}")
         self._console.print(route_table(self._hot.route))

@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 if not os.environ.get("JAX_PLATFORMS"):  # JAX_PLATFORMS=cuda,cpu runs the tests marked gpu
     jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# The tests' programs are tiny, so compiling them takes far longer than running them. Subprocesses inherit this.
+if jax.config.jax_platforms == "cpu":
+    os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

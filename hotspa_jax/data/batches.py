@@ -94,9 +94,7 @@ class _Prepared(Generic[T]):
 
     _batches: Iterator[Batch]
 
-    def __init__(
-        self, batches: Callable[[int], Iterator[Batch]], position: int, prepare: Callable[[Batch], T]
-    ) -> None:
+    def __init__(self, batches: Callable[[int], Iterator[Batch]], position: int, prepare: Callable[[Batch], T]) -> None:
         self._batches_from, self._prepare = batches, prepare
         self.set_state({"position": position})
 

@@ -35,9 +35,7 @@ def open_cached(
     def build(partial: Path) -> None:
         console.out(f"Tokenizing {filesize.decimal(size)} into {folder}", highlight=False)
         columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-        with progress.Progress(
-            *columns, console=console, transient=True, disable=not console.is_terminal
-        ) as bar:
+        with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=size)
             records = read_records(sources, text_key, vocab_size, lambda read: bar.advance(task, read))
             encoder = Encoder(tokenizer, vocab_size, lambda source, line: sources[source].place(line))

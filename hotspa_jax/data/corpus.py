@@ -25,9 +25,7 @@ class Corpus:
     digest: str  # changes with the tokens and their boundaries, not with paths or times
     summary: str  # one line for the user
 
-    def __init__(
-        self, store: Store, max_len: int, overlong: str, place: Place, skipped: Sequence[Path] = ()
-    ) -> None:
+    def __init__(self, store: Store, max_len: int, overlong: str, place: Place, skipped: Sequence[Path] = ()) -> None:
         whole = store.column("lengths")
         starts = np.cumsum(whole) - whole
         long = np.flatnonzero(whole > max_len)

@@ -66,9 +66,7 @@ def read_records(
                         advance(file.tell() - told)
                         told = file.tell()
             if Source.at(source.path, source.reader) != source:
-                raise InputError(
-                    f"{source.path} changed while it was being read; start again once it is whole"
-                )
+                raise InputError(f"{source.path} changed while it was being read; start again once it is whole")
         except BadRecord as error:
             place = source.place(error.line if isinstance(error, BadLine) else line)
             raise InputError(f"{place}: {error}") from None

@@ -118,9 +118,7 @@ class TokenizerFiles:
         import tokenizers
 
         try:
-            backend: Any = tokenizers.Tokenizer.from_str(
-                json.dumps(spec | {"truncation": None, "padding": None})
-            )
+            backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
             compiles = hasattr(backend, "compile")  # tokenizers 1.0 and later
             backend = backend.compile() if compiles else backend
         except Exception as error:  # tokenizers before 1.0 raises nothing narrower

@@ -30,9 +30,7 @@ class Route:
 
     def enter(self, first: Placement) -> Moves:
         return {
-            ("weight", name): Move(
-                home_layout(w, self.home), working_layout(w, first), self.dtype, cast_from=FP32
-            )
+            ("weight", name): Move(home_layout(w, self.home), working_layout(w, first), self.dtype, cast_from=FP32)
             for name, w in self.weights.items()
         }
 
@@ -66,9 +64,7 @@ class Route:
         return [Plan.of(leg, self.hosts) for leg in moves]
 
 
-def choose_route(
-    weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Sequence[Bucket], hosts: Hosts
-) -> Route:
+def choose_route(weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Sequence[Bucket], hosts: Hosts) -> Route:
     """The cheapest route for a step in which no bucket is empty."""
     factors = device_factors(hosts)
     # Buckets that differ only in recompute or rows share a placement, and so switch for free.
@@ -76,9 +72,7 @@ def choose_route(
     narrow = [placements(factors, tp, pp) for tp, pp in degrees]
     # A stage that will need the embedding under a shorter pipeline may as well hold it from the start.
     fewest = min(pp for _, pp in degrees)
-    wide = [
-        [dataclasses.replace(p, end_stages=p.size(p.pp) // fewest) for p in options] for options in narrow
-    ]
+    wide = [[dataclasses.replace(p, end_stages=p.size(p.pp) // fewest) for p in options] for options in narrow]
 
     costs = _Costs(Counter(weights.values()), dtype.itemsize, hosts)
     routes = (route for options in (narrow, wide) for route in _best_for_each_home(options, costs))
@@ -87,8 +81,7 @@ def choose_route(
         bucket: placement
         for placement in path
         for bucket in reversed(buckets)
-        if (bucket.strategy.tp, bucket.strategy.pp)
-        == (placement.size(placement.tp), placement.size(placement.pp))
+        if (bucket.strategy.tp, bucket.strategy.pp) == (placement.size(placement.tp), placement.size(placement.pp))
     }
     return Route(weights, dtype, hosts, home, stops)
 

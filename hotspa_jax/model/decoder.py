@@ -70,9 +70,7 @@ class Architecture(Section, abc.ABC):
         return max(self.max_position_embeddings, int(original * self.rope_scaling.factor))
 
     def row(self, positions: Array, shards: Shards, kernel: str) -> Row:
-        angles = rotation(
-            positions, self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings
-        )
+        angles = rotation(positions, self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings)
         return Row(positions, angles, shards, kernel)
 
     @model_validator(mode="after")
@@ -81,9 +79,7 @@ class Architecture(Section, abc.ABC):
         if self.head_dim is None and self.hidden_size % heads:
             raise BadKey("num_attention_heads", f"{heads} does not divide hidden_size, {self.hidden_size}")
         if heads % self.kv_heads:
-            raise BadKey(
-                "num_key_value_heads", f"{self.kv_heads} does not divide num_attention_heads, {heads}"
-            )
+            raise BadKey("num_key_value_heads", f"{self.kv_heads} does not divide num_attention_heads, {heads}")
         if self.head_size % 2:
             raise BadKey("head_dim", f"rotary embeddings need an even head size, got {self.head_size}")
         return self
@@ -94,9 +90,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
         def table() -> Linear:
-            return Linear(
-                ("embed", config.hidden_size), ("vocab", config.vocab_size), config.initializer_range, rngs
-            )
+            return Linear(("embed", config.hidden_size), ("vocab", config.vocab_size), config.initializer_range, rngs)
 
         self.config = config
         self.embed_tokens = table()
@@ -134,9 +128,7 @@ def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
         stacked = name.startswith("layers.")
         first, last = name == EMBEDDING, name != EMBEDDING or name == config.head
         ends = () if stacked else ("first",) * first + ("last",) * last
-        specs[name] = WeightSpec(
-            variable.shape, ("layers",) * stacked + variable.axes, config.head_size, ends
-        )
+        specs[name] = WeightSpec(variable.shape, ("layers",) * stacked + variable.axes, config.head_size, ends)
     return specs
 
 
@@ -149,8 +141,5 @@ def assemble(config: Architecture, weights: Mapping[str, Array], part: str | Non
     module = _abstract(config) if part is None else getattr(_abstract(config), part)
     graph, state = nnx.split(module)
     prefix = () if part is None else (part,)
-    flat = [
-        (path, old.replace(weights[".".join(map(str, prefix + path))]))
-        for path, old in nnx.to_flat_state(state)
-    ]
+    flat = [(path, old.replace(weights[".".join(map(str, prefix + path))])) for path, old in nnx.to_flat_state(state)]
     return nnx.merge(graph, nnx.from_flat_state(flat))

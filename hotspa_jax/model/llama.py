@@ -45,9 +45,7 @@ class Layer(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, config: Llama, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(
-            Linear, std=config.initializer_range, rngs=rngs, bias=config.attention_bias
-        )
+        linear = functools.partial(Linear, std=config.initializer_range, rngs=rngs, bias=config.attention_bias)
         embed = "embed", config.hidden_size
         heads = "heads", config.num_attention_heads * config.head_size
         kv_heads = "kv_heads", config.kv_heads * config.head_size
@@ -59,9 +57,7 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Array, row: Row) -> Array:
         x = row.shards.gather(x)
-        q, k, v = (
-            p(x, row).reshape(len(x), -1, self.head_size) for p in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = (p(x, row).reshape(len(x), -1, self.head_size) for p in (self.q_proj, self.k_proj, self.v_proj))
         return self.o_proj(row.attend(q, k, v).reshape(len(x), -1), row)
 
 

@@ -38,31 +38,23 @@ class Pretrained:
     def load(self, shardings: Mapping[str, NamedSharding]) -> Weights:
         """fp32 weights. Each process reads only its own devices' slices."""
         return {
-            name: jax.make_array_from_callback(
-                spec.shape, shardings[name], functools.partial(self._read, name)
-            )
+            name: jax.make_array_from_callback(spec.shape, shardings[name], functools.partial(self._read, name))
             for name, spec in self._specs.items()
         }
 
     def _read(self, name: str, index: Any) -> np.ndarray:
         if self._specs[name].axes[0] != "layers":
             return self._tensors[self._stored[name][0]][index].astype(np.float32)
-        return np.stack(
-            [self._tensors[layer][index[1:]] for layer in self._stored[name][index[0]]], dtype=np.float32
-        )
+        return np.stack([self._tensors[layer][index[1:]] for layer in self._stored[name][index[0]]], dtype=np.float32)
 
     def _check(self, source: str, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._tensors:
             raise InputError(f"model.from_pretrained: {source} has no tensor {name}")
         found, dtype = tuple(self._tensors[name].get_shape()), self._tensors[name].get_dtype()
         if found != shape:
-            raise InputError(
-                f"model.from_pretrained: {source} has {name} as {found}, but the model needs {shape}"
-            )
+            raise InputError(f"model.from_pretrained: {source} has {name} as {found}, but the model needs {shape}")
         if dtype not in FLOAT_TYPES:
-            raise InputError(
-                f"model.from_pretrained: {source} has {name} as {dtype}, which cannot be trained"
-            )
+            raise InputError(f"model.from_pretrained: {source} has {name} as {dtype}, which cannot be trained")
 
 
 def _find_files(source: str) -> list[Path]:

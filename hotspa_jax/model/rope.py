@@ -42,8 +42,7 @@ class RopeScaling(Section):
             return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
         pairs = len(frequencies)
         low, high = (
-            pairs * math.log(context / (2 * math.pi * turns), theta)
-            for turns in (self.beta_fast, self.beta_slow)
+            pairs * math.log(context / (2 * math.pi * turns), theta) for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)

@@ -32,9 +32,7 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
 
     model_type = (base | own).get("model_type", "llama")
     if str(model_type) not in ARCHITECTURES:
-        raise InputError(
-            f"{where}: model_type {model_type!r} is not supported; {', '.join(ARCHITECTURES)} is"
-        )
+        raise InputError(f"{where}: model_type {model_type!r} is not supported; {', '.join(ARCHITECTURES)} is")
     architecture = ARCHITECTURES[model_type]
     known = {key: value for key, value in base.items() if key in architecture.model_fields}
     return architecture.parse(known | own, where, prefix=("model",))

@@ -35,9 +35,7 @@ class Vocabulary:
         dx = self.shards.gather(dx).astype(gradient.dtype)
         return gradient.at[self._local(tokens, gradient)].add(dx, mode="drop")
 
-    def loss_and_backward(
-        self, table: Array, gradient: Array, x: Array, targets: Array
-    ) -> tuple[Array, Array, Array]:
+    def loss_and_backward(self, table: Array, gradient: Array, x: Array, targets: Array) -> tuple[Array, Array, Array]:
         """x: [tokens/tp, hidden] -> the sum of the targets' losses, its dx, and `gradient` with the table's added."""
         tokens = len(targets)
         chunks = -(-tokens * len(table) // LOGITS_PER_CHUNK)

@@ -59,9 +59,7 @@ def _attend_backward(kernel: str, residuals: tuple[Array, ...], d_out: Array) ->
 attend.defvjp(_attend_forward, _attend_backward)
 
 
-def choose_kernel(
-    name: str, device: jax.Device, dtype: DTypeLike, heads: int, kv_heads: int, head_dim: int
-) -> str:
+def choose_kernel(name: str, device: jax.Device, dtype: DTypeLike, heads: int, kv_heads: int, head_dim: int) -> str:
     """Resolve `name`, "auto" or a kernel's, for one of this process's devices.
 
     Triton must first match the portable path there. If it does not, "auto" warns and falls back.
@@ -87,9 +85,7 @@ def _warn_once(message: str) -> None:
 
 
 @functools.cache
-def _triton_fault(
-    device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int
-) -> str | None:
+def _triton_fault(device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int) -> str | None:
     """Why Triton cannot serve this case, or None if it can."""
     capability = str(getattr(device, "compute_capability", ""))  # "9.0", or "gfx942" on AMD
     major = capability.partition(".")[0]

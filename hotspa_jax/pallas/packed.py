@@ -67,6 +67,5 @@ def _check_arguments(q: Array, k: Array, v: Array, segment_ids: Array) -> None:
         raise ValueError(f"segment_ids should hold integers, not {segment_ids.dtype}")
     if q.dtype.name not in _DTYPES or not q.dtype == k.dtype == v.dtype:
         raise ValueError(
-            f"q, k and v should share one type of {', '.join(_DTYPES)}, "
-            f"but they are {q.dtype}, {k.dtype} and {v.dtype}"
+            f"q, k and v should share one type of {', '.join(_DTYPES)}, but they are {q.dtype}, {k.dtype} and {v.dtype}"
         )

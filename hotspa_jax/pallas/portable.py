@@ -33,9 +33,7 @@ def forward(q: Array, k: Array, v: Array, first: Array, last: Array) -> tuple[Ar
             return out, new_peak, total * decay + weights.sum(axis=2, keepdims=True)
 
         zero = jnp.zeros_like(q[..., :1])
-        out, peak, total = lax.fori_loop(
-            start, stop, key_block, (jnp.zeros_like(q), zero + LOWEST_SCORE, zero)
-        )
+        out, peak, total = lax.fori_loop(start, stop, key_block, (jnp.zeros_like(q), zero + LOWEST_SCORE, zero))
         return out / total, peak + jnp.log(total)
 
     out, lse = lax.map(query_block, (_tile(q, kv_heads) * scale, *_ranges(first, last)))
@@ -49,9 +47,7 @@ def backward(
     kv_heads, scale = k.shape[1], q.shape[2] ** -0.5
     k_tiles, v_tiles = _tile(k, kv_heads), _tile(v, kv_heads)
 
-    def query_block(
-        d_kv: tuple[Array, Array], inputs: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Array], Array]:
+    def query_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         q, d_out, lse, delta, first, last, start, stop = inputs
 
         def key_block(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

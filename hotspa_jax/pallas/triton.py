@@ -44,9 +44,7 @@ def _tilings(x: Array) -> tuple[Tiling, Tiling]:
     return Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 1)
 
 
-def forward(
-    q: Array, k: Array, v: Array, first: Array, last: Array, *, interpret: bool = False
-) -> tuple[Array, Array]:
+def forward(q: Array, k: Array, v: Array, first: Array, last: Array, *, interpret: bool = False) -> tuple[Array, Array]:
     """Returns the output, [queries, heads, head_dim], and the log-sum-exp, [queries, heads]."""
     queries, heads, head_dim = q.shape
     tiling, _ = _tilings(q)
@@ -105,9 +103,7 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
         return out, new_peak, total * decay + weights.sum(axis=1)
 
     zero = jnp.zeros(tiling.held, jnp.float32)
-    out, peak, total = _sweep(
-        bounds, tiling, step, (jnp.zeros(q.shape, jnp.float32), zero + LOWEST_SCORE, zero)
-    )
+    out, peak, total = _sweep(bounds, tiling, step, (jnp.zeros(q.shape, jnp.float32), zero + LOWEST_SCORE, zero))
     out_ref[queries, head, :] = (out / total[:, None]).astype(out_ref.dtype)
     lse_ref[head, queries] = peak + jnp.log(total) * _LOG2_E
 
@@ -165,9 +161,7 @@ def _assignment(work: Ref, tiling: Tiling) -> tuple[Array, Any, list[Array]]:
     return pl.program_id(0), pl.ds(block * tiling.held, tiling.held), bounds
 
 
-def _sweep(
-    bounds: list[Array], tiling: Tiling, step: Callable[[Any, State, bool], State], state: State
-) -> State:
+def _sweep(bounds: list[Array], tiling: Tiling, step: Callable[[Any, State, bool], State], state: State) -> State:
     """Fold `step` over the streamed blocks: the inner ones unmasked, then both edges masked."""
     start, inner_start, inner_stop, stop = bounds
     inner_count = inner_stop - inner_start

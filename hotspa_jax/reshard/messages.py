@@ -87,9 +87,7 @@ def _corners(corners: np.ndarray, transfer: np.ndarray) -> np.ndarray:
     return np.where(transfer[..., None] >= 0, corners[transfer], NOWHERE)
 
 
-def _schedule(
-    transfers: Transfers, n: int
-) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
+def _schedule(transfers: Transfers, n: int) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
     """Cover transfers, sorted by sender and receiver, with collectives.
 
     Yields each with its peers and, as [devices, slots, boxes], the transfers sent and received; -1 is none.
@@ -122,9 +120,7 @@ def _cliques(counts: np.ndarray) -> np.ndarray | None:
     return np.nonzero(linked)[1].reshape(len(counts), -1)
 
 
-def _permutes(
-    counts: np.ndarray, first: np.ndarray
-) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
+def _permutes(counts: np.ndarray, first: np.ndarray) -> Iterator[tuple[Collective, np.ndarray, np.ndarray, np.ndarray]]:
     """Peel off maximum matchings, so that as many devices as possible send and receive at once."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import maximum_bipartite_matching

@@ -26,9 +26,7 @@ class _Bundle:
 
 
 @functools.lru_cache(maxsize=512)
-def compile_moves(
-    moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: int
-) -> jax.stages.Compiled:
+def compile_moves(moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: int) -> jax.stages.Compiled:
     """`(copied, summed) -> (targets, spent)`, over lists of buffers in the order of `moves`.
 
     Partial sums are added up in place before they leave a host, so `summed` is donated and comes back as
@@ -51,9 +49,7 @@ def compile_moves(
         for summed in (False, True)
     ]
     with jax.set_mesh(mesh):
-        jitted = jax.jit(
-            switch, donate_argnums=1, out_shardings=NamedSharding(mesh, P(AXIS)), keep_unused=True
-        )
+        jitted = jax.jit(switch, donate_argnums=1, out_shardings=NamedSharding(mesh, P(AXIS)), keep_unused=True)
         return jitted.lower(*arguments).compile()
 
 
@@ -65,9 +61,7 @@ def _wire_type(move: Move) -> np.dtype:
 
 def _bundle(moves: Sequence[Move], hosts: Hosts, message_bytes: int) -> Iterator[_Bundle]:
     for summed, legs in ((False, list(Leg)), (True, reversed(Leg))):
-        parts = [
-            (i, m) for i, move in enumerate(moves) if move.summed == summed for m in move.messages(hosts)
-        ]
+        parts = [(i, m) for i, move in enumerate(moves) if move.summed == summed for m in move.messages(hosts)]
         for leg in legs:
             filling: dict[object, _Bundle] = {}
             for index, message in (part for part in parts if part[1].leg is leg):
@@ -110,9 +104,7 @@ def _send(bundle: _Bundle, moves: Sequence[Move], sources: list[Array], targets:
         return buffers
 
     buffers = {i: written[i] for i, _ in bundle.parts}
-    buffers = (
-        one_round(0, buffers) if bundle.rounds == 1 else lax.fori_loop(0, bundle.rounds, one_round, buffers)
-    )
+    buffers = one_round(0, buffers) if bundle.rounds == 1 else lax.fori_loop(0, bundle.rounds, one_round, buffers)
     for i, buffer in buffers.items():
         written[i] = buffer
 

@@ -25,14 +25,10 @@ class Switch(Generic[Key]):
     sources that outlive the switch anyway, there is one chunk.
     """
 
-    def __init__(
-        self, moves: Mapping[Key, Move], mesh: Mesh, hosts: Hosts, min_chunk_bytes: int | None
-    ) -> None:
+    def __init__(self, moves: Mapping[Key, Move], mesh: Mesh, hosts: Hosts, min_chunk_bytes: int | None) -> None:
         self.moves = dict(moves)
         self.plan = Plan.of(list(moves.values()), hosts)
-        layout_bytes = max(
-            sum(m.source_bytes for m in moves.values()), sum(m.target_bytes for m in moves.values())
-        )
+        layout_bytes = max(sum(m.source_bytes for m in moves.values()), sum(m.target_bytes for m in moves.values()))
         floor = min_chunk_bytes or sys.maxsize
         chunk_bytes = max(layout_bytes // CHUNKS, floor)
         message_bytes = min(max(chunk_bytes // 8, floor), MESSAGE_BYTES)

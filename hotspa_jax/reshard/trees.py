@@ -100,9 +100,7 @@ def _moves(leaves: Sequence[Leaf]) -> dict[Devices, dict[int, Move]]:
         leaf.check()
         if leaf.is_planned and leaf.shape:
             devices = _in_order(leaf.target.device_set)
-            source, target = (
-                layout(sharding, leaf.shape, devices) for sharding in (leaf.source, leaf.target)
-            )
+            source, target = (layout(sharding, leaf.shape, devices) for sharding in (leaf.source, leaf.target))
             groups.setdefault(devices, {})[i] = Move(source, target, leaf.dtype)
     return groups
 

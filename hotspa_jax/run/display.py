@@ -21,19 +21,13 @@ RECENT_STEPS = 20
 def route_table(route: Route) -> Table:
     """The buckets in the order that they run, each with the bytes of the switch into it."""
     several_hosts = any(route.hosts)
-    headers = ["order", "lengths", "row", "dp", "tp", "pp", "remat", "switch moves"] + [
-        "between hosts"
-    ] * several_hosts
-    table = Table(
-        *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False
-    )
+    headers = ["order", "lengths", "row", "dp", "tp", "pp", "remat", "switch moves"] + ["between hosts"] * several_hosts
+    table = Table(*(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
     rows = []
     for order, bucket in enumerate(route.stops, start=1):
         shortest = 1 + max((b.max_len for b in route.stops if b.max_len < bucket.max_len), default=0)
         s = bucket.strategy
-        rows.append(
-            [order, f"{shortest:,}-{bucket.max_len:,}", f"{bucket.row_tokens:,}", s.dp, s.tp, s.pp, s.remat]
-        )
+        rows.append([order, f"{shortest:,}-{bucket.max_len:,}", f"{bucket.row_tokens:,}", s.dp, s.tp, s.pp, s.remat])
     for row, plan in zip([*rows, ["update", *[""] * 6]], route.plans(), strict=True):
         moved = [decimal(plan.bytes_received)] + [decimal(plan.bytes_between_hosts)] * several_hosts
         table.add_row(*map(str, row), *moved)

@@ -21,8 +21,6 @@ class MetricsLog:
 
     def write(self, metrics: Metrics) -> None:
         # JSON has no NaN.
-        line = {
-            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()
-        }
+        line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()}
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")

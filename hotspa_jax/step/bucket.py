@@ -24,9 +24,7 @@ from hotspa_jax.step.stage import Stage
 class Call(NamedTuple):
     """The rows of one call of a bucket's program."""
 
-    blocks: dict[
-        int, np.ndarray
-    ]  # [capacity, 3, row_tokens] for each replica that this process takes part in
+    blocks: dict[int, np.ndarray]  # [capacity, 3, row_tokens] for each replica that this process takes part in
     counts: np.ndarray  # [dp]: how many rows each replica has
 
 
@@ -47,9 +45,7 @@ class BucketProgram:
 
     @property
     def counts_like(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            self.rows_like.shape[:1], np.int32, sharding=NamedSharding(self.mesh, P())
-        )
+        return jax.ShapeDtypeStruct(self.rows_like.shape[:1], np.int32, sharding=NamedSharding(self.mesh, P()))
 
     @functools.cached_property
     def local_replicas(self) -> list[int]:
@@ -59,9 +55,7 @@ class BucketProgram:
     def upload(self, call: Call) -> tuple[Array, Array]:
         rows, counts = self.rows_like, self.counts_like
         return (
-            jax.make_array_from_callback(
-                rows.shape, rows.sharding, lambda i: call.blocks[i[0].start or 0][None]
-            ),
+            jax.make_array_from_callback(rows.shape, rows.sharding, lambda i: call.blocks[i[0].start or 0][None]),
             jax.make_array_from_callback(counts.shape, counts.sharding, lambda _: call.counts),
         )
 
@@ -83,9 +77,7 @@ class BucketProgram:
     def trace_zeros(self) -> jax.stages.Traced:
         """`() -> (gradient, loss)`, for the bucket that runs first."""
         like, own = self._sums_like, NamedSharding(self.mesh, P(self.mesh.axis_names))
-        return jax.jit(
-            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like), out_shardings=own
-        ).trace()
+        return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like), out_shardings=own).trace()
 
     def _run(
         self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array

@@ -33,9 +33,7 @@ class Work:
             "tokens": self.tokens,
             "targets": self.targets,
             "padding": 1 - self.tokens / sum(part.rows * bucket.row_tokens for bucket, part in parts),
-            "buckets": [
-                {"max_len": b.max_len, "documents": part.documents, "rows": part.rows} for b, part in parts
-            ],
+            "buckets": [{"max_len": b.max_len, "documents": part.documents, "rows": part.rows} for b, part in parts],
         }
 
 
@@ -66,9 +64,7 @@ def _calls(program: BucketProgram, part: Assignment, documents: Mapping[int, np.
     calls = []
     for start in range(0, max(map(len, part.replicas)), program.capacity):
         turn = [rows[start : start + program.capacity] for rows in part.replicas]
-        blocks = {
-            replica: np.zeros(program.rows_like.shape[1:], np.int32) for replica in program.local_replicas
-        }
+        blocks = {replica: np.zeros(program.rows_like.shape[1:], np.int32) for replica in program.local_replicas}
         for replica, block in blocks.items():
             for place, row in enumerate(turn[replica]):
                 block[place] = write_row([documents[index] for index in row], program.bucket.row_tokens)

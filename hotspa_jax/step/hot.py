@@ -51,9 +51,7 @@ class HotStep:
         self.route = route = choose_route(specs, dtype, buckets, hosts)
         self.mesh, self._flat_mesh = factor_mesh(devices, route.home.factors), flat_mesh(devices)
         self.home = {
-            name: jax.ShapeDtypeStruct(
-                w.shape, FP32, sharding=NamedSharding(self.mesh, home_spec(w, route.home))
-            )
+            name: jax.ShapeDtypeStruct(w.shape, FP32, sharding=NamedSharding(self.mesh, home_spec(w, route.home)))
             for name, w in specs.items()
         }
         self._home_buffers = {
@@ -79,17 +77,13 @@ class HotStep:
         with ThreadPoolExecutor(len(stops)) as pool:
             steps = {bucket: pool.submit(p.trace().lower().compile) for bucket, p in self.programs.items()}
             self._zeros = {bucket: p.trace_zeros().lower().compile() for bucket, p in self.programs.items()}
-            self.switches = {
-                leg: Switch(moves[leg], self._flat_mesh, route.hosts, MIN_CHUNK_BYTES) for leg in moves
-            }
+            self.switches = {leg: Switch(moves[leg], self._flat_mesh, route.hosts, MIN_CHUNK_BYTES) for leg in moves}
             self.steps = {bucket: step.result() for bucket, step in steps.items()}
 
     def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]]) -> Sums:
         """Only `buffers` refers to the working weights and the gradient, so each switch frees them as it goes."""
         path = [bucket for bucket in self.route.stops if bucket in calls]
-        buffers = _tag(
-            "weight", {name: view_as(master[name], like) for name, like in self._home_buffers.items()}
-        )
+        buffers = _tag("weight", {name: view_as(master[name], like) for name, like in self._home_buffers.items()})
         self.switches[HOME, path[0]](buffers)
         loss = self._start_sums(path[0], buffers)
 
@@ -112,9 +106,7 @@ class HotStep:
 
     def _run(self, bucket: Bucket, call: Call, buffers: Buffers, loss: Array) -> Array:
         rows = self.programs[bucket].upload(call)
-        gradient, loss = self.steps[bucket](
-            _untag("weight", buffers), _untag("gradient", buffers), loss, *rows
-        )
+        gradient, loss = self.steps[bucket](_untag("weight", buffers), _untag("gradient", buffers), loss, *rows)
         buffers |= _tag("gradient", gradient)
         return loss
 

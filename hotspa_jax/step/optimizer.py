@@ -17,9 +17,7 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
     def schedule(count: ArrayLike) -> ArrayLike:
         step, peak = jnp.asarray(count) + 1, max(config.warmup_steps, 1)
         done = jnp.clip((step - peak) / max(steps - peak, 1), 0, 1)
-        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + jnp.cos(math.pi * done)) / 2}[
-            config.schedule
-        ]
+        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + jnp.cos(math.pi * done)) / 2}[config.schedule]
         return jnp.where(step < peak, config.lr * step / peak, config.lr * left + config.min_lr * (1 - left))
 
     return schedule
@@ -31,6 +29,4 @@ def build_optimizer(
     # Norm scales and biases are the vectors, whether stacked over layers or not.
     decays = {name: sum(axis != "layers" for axis in weight.axes) > 1 for name, weight in weights.items()}
     b1, b2 = config.betas
-    return optax.adamw(
-        learning_rate(config, steps), b1, b2, config.eps, weight_decay=config.weight_decay, mask=decays
-    )
+    return optax.adamw(learning_rate(config, steps), b1, b2, config.eps, weight_decay=config.weight_decay, mask=decays)

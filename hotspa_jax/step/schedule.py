@@ -22,9 +22,7 @@ from hotspa_jax.step.stage import Stage, State, when
 def run_rows(stage: Stage, placement: Placement, rows: Array, most_rows: Array, state: State) -> State:
     """Run this replica's `rows` rows. `most_rows` is the largest count of any replica."""
     if stage.stages == 1:
-        return lax.fori_loop(
-            0, rows, lambda row, state: stage.backward(row, stage.forward(row, state)), state
-        )
+        return lax.fori_loop(0, rows, lambda row, state: stage.backward(row, stage.forward(row, state)), state)
 
     swaps = [functools.partial(_swap, placement, parity) for parity in (0, 1)]
 

@@ -29,9 +29,7 @@ def when(condition: Array | bool, change: Callable[[State], State], state: State
     """
     if isinstance(condition, bool):
         return change(state) if condition else state
-    return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, state)
-    )[1]
+    return lax.while_loop(lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, state))[1]
 
 
 class Stage:
@@ -66,9 +64,7 @@ class Stage:
     def start(self, gradient: Weights, loss: Array) -> State:
         """Under 1F1B no stage has more rows in flight than there are stages, however many rows run."""
         slots = self.stages, -(-self.model.num_hidden_layers // self.stages)
-        return State(
-            self._x, [jnp.zeros(slots + s.shape, s.dtype) for s in self.layer.saved_like], gradient, loss
-        )
+        return State(self._x, [jnp.zeros(slots + s.shape, s.dtype) for s in self.layer.saved_like], gradient, loss)
 
     def forward(self, number: Array, state: State) -> State:
         """Run row `number` forward. The last stage goes on through the loss, and ends with its gradient."""
@@ -80,8 +76,7 @@ class Stage:
         def layer(index: Array, state: State) -> State:
             x, new = self.layer.forward(self._layer_weights(index), state.x, row)
             saved = [
-                _put(ring, value, number % self.stages, index)
-                for ring, value in zip(state.saved, new, strict=True)
+                _put(ring, value, number % self.stages, index) for ring, value in zip(state.saved, new, strict=True)
             ]
             return state._replace(x=x, saved=saved)
 
@@ -96,10 +91,7 @@ class Stage:
             index = self.layers - 1 - done
             saved = [ring[number % self.stages, index] for ring in state.saved]
             new, dx = self.layer.backward(self._layer_weights(index), saved, row, state.x)
-            sums = {
-                name: _put(state.gradient[name], state.gradient[name][index] + new[name], index)
-                for name in new
-            }
+            sums = {name: _put(state.gradient[name], state.gradient[name][index] + new[name], index) for name in new}
             return state._replace(x=dx, gradient=state.gradient | sums)
 
         def embed(state: State) -> State:
@@ -114,9 +106,7 @@ class Stage:
             {name: w for name, w in self.weights.items() if name.startswith("norm.")},
         )
         x, pullback = jax.vjp(lambda weights, x: assemble(self.model, weights, "norm")(x), norm, state.x)
-        loss, dx, table = self.vocabulary.loss_and_backward(
-            self.weights[head], state.gradient[head], x, targets
-        )
+        loss, dx, table = self.vocabulary.loss_and_backward(self.weights[head], state.gradient[head], x, targets)
         new, dx = pullback(dx)
         gradient = state.gradient | {name: state.gradient[name] + new[name] for name in new} | {head: table}
         return State(dx, state.saved, gradient, state.loss + jnp.where(self.shards.rank == 0, loss, 0))

@@ -45,15 +45,11 @@ class Update:
             sharding = next((w.sharding for w in mirrored if w and w.shape == leaf.shape), self._replicated)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        self.like = TrainState(
-            dict(home), jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, dict(home)))
-        )
+        self.like = TrainState(dict(home), jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, dict(home))))
         self.shardings: TrainState = jax.tree.map(lambda leaf: leaf.sharding, self.like)
 
     def start(self, weights: Weights) -> TrainState:
-        return TrainState(
-            weights, jax.jit(self._optimizer.init, out_shardings=self.shardings.optimizer)(weights)
-        )
+        return TrainState(weights, jax.jit(self._optimizer.init, out_shardings=self.shardings.optimizer)(weights))
 
     def compile(self) -> None:
         run = jax.jit(self._run, donate_argnums=0, out_shardings=(self.shardings, self._replicated))
@@ -61,15 +57,11 @@ class Update:
         loss = abstract_buffers((1,), np.float32, self._mesh)
         self.program = run.lower(self.like, self.like.weights, loss, targets).compile()
 
-    def __call__(
-        self, state: TrainState, gradient: Weights, loss: Array, targets: int
-    ) -> tuple[TrainState, Outcome]:
+    def __call__(self, state: TrainState, gradient: Weights, loss: Array, targets: int) -> tuple[TrainState, Outcome]:
         """`gradient` and `loss` are sums over the batch's `targets`. `state` is donated."""
         return self.program(state, gradient, loss, np.float32(targets))
 
-    def _run(
-        self, state: TrainState, gradient: Weights, loss: Array, targets: Array
-    ) -> tuple[TrainState, Outcome]:
+    def _run(self, state: TrainState, gradient: Weights, loss: Array, targets: Array) -> tuple[TrainState, Outcome]:
         mean = 1 / jnp.maximum(targets, 1)
         gradient = optax.tree.scale(mean, gradient)
         norm = optax.tree.norm(gradient)

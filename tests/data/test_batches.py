@@ -90,9 +90,7 @@ def test_prepare_runs_ahead_until_the_stream_is_closed():
 
 
 def test_an_error_in_prepare_surfaces_at_its_batch():
-    stream = batches_of([2] * 9, batch_documents=1, shuffle=False).stream(
-        0, lambda batch: 6 // (3 - batch.end)
-    )
+    stream = batches_of([2] * 9, batch_documents=1, shuffle=False).stream(0, lambda batch: 6 // (3 - batch.end))
     assert [next(stream), next(stream)] == [3, 6]
     with pytest.raises(ZeroDivisionError):
         next(stream)

@@ -98,9 +98,7 @@ def test_damage_is_an_error(built, corpus_of, name, damage):
     content = (folder / name).read_bytes()
     (folder / name).unlink()
     if damage != "remove":
-        (folder / name).write_bytes(
-            content[:-9] if damage == "cut" else bytes([content[0] ^ 1]) + content[1:]
-        )
+        (folder / name).write_bytes(content[:-9] if damage == "cut" else bytes([content[0] ^ 1]) + content[1:])
     with pytest.raises(InputError, match=f"{folder} is damaged"):
         corpus_of(path).read([0])
 
@@ -143,9 +141,7 @@ def test_one_process_builds_and_the_other_waits(write, spawn, corpus_of):
 
 
 @pytest.mark.parametrize("next_file", ["a.txt", "b.txt"])
-def test_a_killed_build_is_cleared_by_the_next(
-    tmp_path, write, spawn, corpus_of, texts_of, console, next_file
-):
+def test_a_killed_build_is_cleared_by_the_next(tmp_path, write, spawn, corpus_of, texts_of, console, next_file):
     write("b.txt", "b.txt")
     builder = spawn(write("a.txt", "a.txt"))
     assert "written\n" in builder.stdout

@@ -16,10 +16,7 @@ def test_split_keeps_every_token(path, corpus_of, tokens_of):
     pieces = [[1, 2, 3, 4], [10, 11, 12, 13], [14, 15, 16, 17], [18], [5], [20, 21, 22, 23], [24, 25, 26, 27]]
     assert tokens_of(corpus) == pieces
     assert corpus.lengths.tolist() == [4, 4, 4, 1, 1, 4, 4]
-    assert (
-        corpus.summary
-        == "7 documents, 22 tokens; 2 longer than 4 split into 5; 2 of one token, with no target"
-    )
+    assert corpus.summary == "7 documents, 22 tokens; 2 longer than 4 split into 5; 2 of one token, with no target"
 
 
 def test_truncate_reports_the_loss(path, corpus_of, tokens_of):

@@ -59,9 +59,7 @@ ROWS = {  # All of 390 tokens, which no block size divides
     "boundaries on blocks": packed(64, 64, 128, 134),
     "one document": packed(390),
     "a window": (np.maximum(packed(390)[1] - 200, 0), packed(390)[1]),
-    "unordered ranges": np.sort(
-        np.random.default_rng(0).integers(390, size=(2, 390), dtype=np.int32), axis=0
-    ),
+    "unordered ranges": np.sort(np.random.default_rng(0).integers(390, size=(2, 390), dtype=np.int32), axis=0),
 }
 
 
@@ -168,6 +166,4 @@ def test_triton_lowers_for_cuda(dtype, head_dim):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("head_dim", [64, 80, 128, 256])
 def test_every_tiling_on_a_long_row(dtype, head_dim):
-    assert_matches_plain(
-        "triton", random_inputs(4096, 4096, 8, 2, head_dim, dtype), packed(3000, 1, 95, 1000)
-    )
+    assert_matches_plain("triton", random_inputs(4096, 4096, 8, 2, head_dim, dtype), packed(3000, 1, 95, 1000))

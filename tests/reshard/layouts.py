@@ -20,9 +20,7 @@ def layouts(draw, shape, devices):
     even = draw(st.booleans())
     for dim, extent in enumerate(shape):
         cuts = st.lists(st.integers(0, extent), min_size=parts[dim] - 1, max_size=parts[dim] - 1)
-        bounds = (
-            np.linspace(0, extent, parts[dim] + 1, dtype=int) if even else [0, *sorted(draw(cuts)), extent]
-        )
+        bounds = np.linspace(0, extent, parts[dim] + 1, dtype=int) if even else [0, *sorted(draw(cuts)), extent]
         starts[:, dim], stops[:, dim] = np.take(bounds, place[dim]), np.take(bounds, place[dim] + 1)
     return Layout(shape, starts, stops).held_by(place[-1] < draw(st.sampled_from([1, devices, devices])))
 
