@@ -1,0 +1,87 @@
+"""GPUs that are not there: devices that XLA compiles for, with no driver, but cannot run on."""
+
+import importlib.metadata
+import importlib.util
+import shutil
+from typing import NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from hotspa_jax.errors import InputError
+
+
+class Gpu(NamedTuple):
+    kind: str
+    capability: str
+    memory_bytes: int
+    multiprocessors: int
+    shared_bytes: int  # Shared memory in one multiprocessor
+    fp32_lanes: int  # Also in one multiprocessor
+    clock_ghz: float
+    bytes_per_second: int
+    l2_bytes: int
+
+
+# Memory is rounded down to what CUDA offers a process on an 80 GB card, a little over 79 GiB.
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", "9.0", 79 << 30, 132, 228 << 10, 128, 1.98, 3352 * 10**9, 50 << 20),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", "8.0", 79 << 30, 108, 164 << 10, 64, 1.41, 2039 * 10**9, 40 << 20),
+}
+
+
+def absent_gpus(gpu: str, hosts: int, per_host: int) -> list[jax.Device]:
+    """Devices to compile for, those of one host together. `gpu` is a key of GPUS.
+
+    Start JAX with JAX_PLATFORMS=cpu, lower under `jax.default_device` of one of them, and keep to one
+    kind of GPU a process: Pallas caches a kernel without regard to its architecture.
+    """
+    if gpu not in GPUS:
+        raise InputError(f"gpu: {gpu!r} is not one of {', '.join(GPUS)}")
+    if hosts < 1 or per_host < 1:
+        raise InputError(f"there must be at least one host and one GPU on each, not {hosts} and {per_host}")
+    if missing := missing_compiler():
+        raise InputError(f'compiling for absent GPUs needs {missing}: pip install ".[check]"')
+    jax.devices()  # Starting any back end registers the plugins
+    target, topology = _target_config(GPUS[gpu]), f"1x{hosts}x{per_host}"
+    return topologies.get_topology_desc(gpu, "cuda", target_config=target, topology=topology).devices
+
+
+def missing_compiler() -> str | None:
+    """The part of the CUDA compiler that is not installed, or None if all of it is."""
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        return "JAX's CUDA plugin"
+    for name in ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"):
+        if any(importlib.metadata.distributions(name=name)):
+            return None
+    return None if shutil.which("ptxas") else "NVIDIA's assembler, ptxas"
+
+
+def _target_config(gpu: Gpu) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    major, minor = map(int, gpu.capability.split("."))
+    extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""  # sm_90a, which has wgmma
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{gpu.kind}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
+            core_count: {gpu.multiprocessors}
+            fpus_per_core: {gpu.fp32_lanes}
+            clock_rate_ghz: {gpu.clock_ghz}
+            device_memory_size: {gpu.memory_bytes}
+            memory_bandwidth: {gpu.bytes_per_second}
+            l2_cache_size: {gpu.l2_bytes}
+            shared_memory_per_core: {gpu.shared_bytes}
+            shared_memory_per_block: {48 << 10}
+            shared_memory_per_block_optin: {gpu.shared_bytes - 1024}
+            registers_per_core_limit: 65536
+            registers_per_block_limit: 65536
+            threads_per_warp: 32
+            threads_per_block_limit: 1024
+            threads_per_core_limit: 2048
+            block_dim_limit_x: {2**31 - 1}
+            block_dim_limit_y: 65535
+            block_dim_limit_z: 65535
+        }}"""
