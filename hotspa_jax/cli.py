@@ -2,41 +2,102 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from hotspa_jax.config import load_config
-from hotspa_jax.errors import InputError
+from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.launch.exits import abandon_job
+from hotspa_jax.launch.hostfile import read_hostfile
+from hotspa_jax.launch.ranks import find_rank
+from hotspa_jax.launch.sites import Ssh, host_sites, local_site
+from hotspa_jax.launch.supervisor import supervise
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hotspa", description="Hot-switch training of language models in JAX.")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    train = commands.add_parser("train", help="train the model of a config")
-    _add_config(train)
-    train.set_defaults(run=_train)
+    arguments = _parser().parse_args(argv)
+    return run(lambda: arguments.run(arguments))
 
-    arguments = parser.parse_args(argv)
+
+def run(command: Callable[[], int | None]) -> int:
+    """Run a command and return its status, with its warnings and errors in the form that a user should see."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     log = logging.getLogger("hotspa_jax")
     log.addHandler(handler)
     try:
-        return arguments.run(arguments) or 0
-    except InputError as error:
+        return command() or 0
+    except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        status = 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
     finally:
         log.removeHandler(handler)
+    abandon_job(status)
+    return status
 
 
-def _add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=1e-4 or buckets.1.tp=4")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hotspa", description="Hot-switch training of language models in JAX.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def add(name: str, command: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--config", required=True, metavar="FILE", help="a YAML config")
+        sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as optimizer.lr=1e-4, buckets.1.tp=4")
+        sub.set_defaults(run=command)
+        return sub
+
+    add("train", _train, "train the model of a config")
+    launch = add("launch", _launch, "start and supervise the processes of one job")
+    where = launch.add_mutually_exclusive_group(required=True)
+    where.add_argument("--processes", type=_up_to(9999), metavar="N", help="run N processes on this machine")
+    where.add_argument("--hostfile", type=Path, metavar="FILE", help="run over SSH; a line is `ADDRESS slots=8`")
+    launch.add_argument("--port", type=_up_to(65535), help="where process 0 listens (default: a free port)")
+    ssh = launch.add_argument_group("with --hostfile")
+    ssh.add_argument("--coordinator", metavar="ADDRESS", help="how the others reach the first host (default: its line)")
+    ssh.add_argument("--ssh-port", type=_up_to(65535), metavar="PORT", help="the port of the hosts' sshd")
+    ssh.add_argument("--ssh-option", action="append", default=[], metavar="KEY=VALUE", help="as after ssh -o")
+    ssh.add_argument("--python", default=sys.executable, metavar="PATH", help="the hosts' Python (default: this one)")
+    ssh.add_argument("--env", action="append", default=[], metavar="NAME", help="pass this variable on too")
+    return parser
+
+
+def _up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"should be a whole number from 1 to {most}, but is {text!r}")
+        return int(text)
+
+    return parse
 
 
 def _train(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
+    if config.cpu_devices and find_rank(os.environ):
+        _mute_native_output()
     from hotspa_jax.trainer import Trainer
 
     Trainer(config).fit()
+
+
+def _mute_native_output() -> None:
+    """Keep standard output for Python. Gloo announces each of its connections there, and has no option not to."""
+    descriptor = sys.stdout.fileno()
+    sys.stdout = os.fdopen(os.dup(descriptor), "w", buffering=1, encoding=sys.stdout.encoding, errors="replace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _launch(arguments: argparse.Namespace) -> int:
+    load_config(arguments.config, arguments.overrides)
+    if arguments.hostfile:
+        ssh = Ssh(arguments.ssh_port, arguments.ssh_option, arguments.python, arguments.env)
+        sites = host_sites(read_hostfile(arguments.hostfile), ssh)
+    else:
+        sites = [local_site(arguments.processes)]
+    train = ["-m", "hotspa_jax", "train", f"--config={arguments.config}", *arguments.overrides]
+    return supervise(sites, train, arguments.coordinator if arguments.hostfile else None, arguments.port)

@@ -6,6 +6,7 @@ import os
 import jax
 
 from hotspa_jax.errors import InputError
+from hotspa_jax.launch.startup import join_job
 from hotspa_jax.reshard.hosts import find_hosts
 from hotspa_jax.reshard.transfers import Hosts
 
@@ -19,7 +20,7 @@ CPU_FLAGS = {
 
 
 def configure_backend(cpu_devices: int | None) -> None:
-    """Set what the back end reads when it starts. The user's own settings win."""
+    """Set what the back end reads when it starts, and join the launcher's job. The user's own settings win."""
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     flags = os.environ.get("XLA_FLAGS", "")
@@ -29,6 +30,7 @@ def configure_backend(cpu_devices: int | None) -> None:
         with contextlib.suppress(RuntimeError):  # a back end that already runs keeps its devices
             jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.jax_num_cpu_devices))
             jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
+    join_job()
 
 
 def job_devices(cpu_devices: int | None) -> tuple[list[jax.Device], Hosts]:

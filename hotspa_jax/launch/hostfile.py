@@ -1,0 +1,53 @@
+"""Reads MPI-style hostfiles: a line `ADDRESS slots=8` for each host."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from hotspa_jax.errors import InputError
+
+# A name or an IP address, after an optional user. Neither can start with a dash, which ssh would read as an option.
+_HOST = re.compile(r"(?:(?P<user>\w[\w.-]*)@)?(?P<address>\w[\w.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)", re.A)
+_SETTING = re.compile(r"(slots|max[_-]slots)=([1-9]\d{0,3})", re.A)
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    address: str
+    slots: int | None = None  # processes, of one GPU each; None is one process with all of the host's GPUs
+    user: str | None = None
+
+
+def read_hostfile(path: Path) -> list[Host]:
+    """The hosts in the order of their first lines. As in MPI, a host named again gets more slots."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: a hostfile should be UTF-8 text, and this is not") from None
+    hosts: dict[str, Host] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():
+            host = _parse(words, f"{path}, line {number} ({line.strip()!r})")
+            if earlier := hosts.get(host.address):
+                host = dataclasses.replace(earlier, slots=(earlier.slots or 1) + (host.slots or 1))
+            hosts[host.address] = host
+    if not hosts:
+        raise InputError(f"{path}: names no host; a line looks like `10.0.0.1 slots=8`")
+    return list(hosts.values())
+
+
+def _parse(words: list[str], where: str) -> Host:
+    name, *rest = words
+    if not (host := _HOST.fullmatch(name)):
+        raise InputError(f"{where}: {name!r} is not a host name or address; a line looks like `10.0.0.1 slots=8`")
+    settings: dict[str, int] = {}
+    for word in rest:
+        if not (setting := _SETTING.fullmatch(word)):
+            raise InputError(f"{where}: cannot use {word!r}; after the host comes slots=N, with N from 1 to 9999")
+        if setting[1] in settings:
+            raise InputError(f"{where}: gives {setting[1]} twice")
+        settings[setting[1]] = int(setting[2])
+    # As in MPI, max_slots stands in where there is no slots.
+    return Host(host["address"], settings.get("slots") or min(settings.values(), default=None), host["user"])

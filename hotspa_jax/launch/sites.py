@@ -1,0 +1,78 @@
+"""Where a job's processes run: for each host, the command that reaches its agent and what its workers get."""
+
+import dataclasses
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.launch.addresses import LOOPBACK, is_loopback
+from hotspa_jax.launch.hostfile import Host
+
+AGENT = ("-m", "hotspa_jax.launch.agent")
+# Each end of a link gives the other up after about this long.
+SILENCE_SECONDS = 20
+SSH_DEFAULTS = (
+    "BatchMode=yes",
+    "ConnectTimeout=20",
+    f"ServerAliveInterval={SILENCE_SECONDS // 4}",
+    "ServerAliveCountMax=3",
+)
+PASSED_PREFIXES = ("HOTSPA_", "JAX_", "XLA_", "TF_", "NCCL_", "CUDA_", "HF_", "PYTHON")
+PASSED_NAMES = ("PATH", "LD_LIBRARY_PATH")
+NOT_PASSED = ("CUDA_VISIBLE_DEVICES", "PYTHONHOME")  # they describe one host
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    name: str
+    address: str  # as the job's other processes know it
+    command: tuple[str, ...]
+    processes: int
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ssh:
+    port: int | None = None
+    options: Sequence[str] = ()  # as after ssh's -o
+    python: str = sys.executable
+    variables: Sequence[str] = ()  # names to pass on, beside the usual ones
+
+    def command(self, host: Host) -> tuple[str, ...]:
+        # Only what finds the agent goes here, where `ps` shows it. Tokens and the rest travel with its orders.
+        paths = [f"{name}={os.environ[name]}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ]
+        agent = shlex.join([self.python, *AGENT, str(SILENCE_SECONDS + 5)])
+        remote = " && ".join(
+            [shlex.join(["cd", str(Path.cwd())]), *(shlex.join(["export", path]) for path in paths), f"exec {agent}"]
+        )
+        # ssh keeps the first value of each option, so the user's win.
+        options = [word for option in (*self.options, *SSH_DEFAULTS) for word in ("-o", option)]
+        port = ["-p", str(self.port)] if self.port else []
+        user = ["-l", host.user] if host.user else []
+        return ("ssh", "-T", *port, *user, *options, "--", host.address, remote)
+
+    def environment(self) -> dict[str, str]:
+        if missing := [name for name in self.variables if name not in os.environ]:
+            raise InputError(f"--env {missing[0]}: there is no such variable here to pass on")
+        usual = [name for name in os.environ if name.startswith(PASSED_PREFIXES) or name in PASSED_NAMES]
+        return {name: os.environ[name] for name in {*usual} - {*NOT_PASSED} | {*self.variables}}
+
+
+def local_site(processes: int) -> Site:
+    return Site("this machine", LOOPBACK, (sys.executable, *AGENT), processes)
+
+
+def host_sites(hosts: Sequence[Host], ssh: Ssh) -> list[Site]:
+    sites = []
+    for host in hosts:
+        # As under mpirun, this machine needs no sshd. A port or a user may lead elsewhere, as into a container.
+        here = (is_loopback(host.address) or host.address == socket.gethostname()) and not (ssh.port or host.user)
+        command = (sys.executable, *AGENT) if here else ssh.command(host)
+        address = LOOPBACK if len(hosts) == 1 else socket.gethostname() if is_loopback(host.address) else host.address
+        variables = ssh.environment() | ({"HOTSPA_GPUS": "1"} if host.slots else {})
+        sites.append(Site(host.address, address, command, host.slots or 1, variables))
+    return sites
