@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from hotspa_jax.config import DataConfig
+from hotspa_jax.config import Config, DataConfig
 from hotspa_jax.data.cache import open_cached
 from hotspa_jax.data.encode import Encoder, Place
 from hotspa_jax.data.records import own_records
@@ -60,6 +60,19 @@ class Corpus:
         """The int32 tokens of these documents, in this order."""
         index = np.asarray(numbers, np.int64)
         return self._store.read(self._starts[index], self._starts[index] + self.lengths[index])
+
+
+def corpus_for(config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None) -> Corpus:
+    """A run's corpus, with the defaults that depend on the rest of its config."""
+    return open_corpus(
+        config.data,
+        tokenizer=config.data.tokenizer or config.model.get("from_pretrained") or "bytes",
+        vocab_size=vocab_size,
+        max_len=config.max_len,
+        cache_dir=config.data.cache_dir or config.output_dir / "tokens",
+        console=console,
+        documents=documents,
+    )
 
 
 def open_corpus(

@@ -79,10 +79,8 @@ def _expand(entry: str, cache_dir: Path, skipped: list[Path]) -> list[Source]:
     if not entry or "\0" in entry:
         raise InputError(f"data.files: {entry!r} is not a path")
     pattern = os.path.expanduser(entry)  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    if os.path.lexists(pattern):  # first, because a real name may hold brackets
-        matches = [Path(pattern)]
-    else:
-        matches = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 - may be absolute
+    literal = os.path.lexists(pattern)  # first, because a real name may hold brackets
+    matches = [Path(pattern)] if literal else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if not matches:
         problem = "does not exist" if glob.escape(pattern) == pattern else "matches no file"
         hint = "" if Path(pattern).is_absolute() else f" (relative paths start at {Path.cwd()})"
