@@ -71,8 +71,13 @@ class BucketConfig(Section):
     dp: PositiveInt | None = None
     tp: PositiveInt = 1
     pp: PositiveInt = 1
+    cp: PositiveInt = 1
+    fsdp: PositiveInt = 1
     remat: Literal["none", "selective", "full"] = "none"
     row_tokens: Length | None = None
+    layers_per_stage: tuple[PositiveInt, ...] | None = None
+    interleave: PositiveInt = 1
+    replica_shares: tuple[Annotated[float, Field(ge=1e-3, le=1e3)], ...] | None = None
     ds_parallel_config: Folder | None = None
 
     @model_validator(mode="after")
@@ -87,6 +92,11 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 3
 
 
+class ProfileConfig(Section):
+    trace_steps: tuple[PositiveInt, ...] = ()
+    memory_steps: tuple[PositiveInt, ...] = ()
+
+
 class Config(Section):
     output_dir: Folder
     steps: PositiveInt | None = None
@@ -94,13 +104,14 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Literal["fp32", "bf16"] = "bf16"
     cpu_devices: Annotated[int, Field(ge=1, le=256)] | None = None
-    attention: Literal["auto", "portable", "triton"] = "auto"
-    dispatch: Literal["by_length"] = "by_length"
+    attention: Literal["auto", "portable", "triton", "mosaic"] = "auto"
+    dispatch: Literal["by_length", "by_cost"] = "by_cost"
     model: dict[str, Any]
     data: DataConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
     checkpoint: CheckpointConfig = CheckpointConfig()
+    profile: ProfileConfig = ProfileConfig()
     compile_cache: Folder | None = None
 
     @property

@@ -26,7 +26,6 @@ from hotspa_jax.reshard import reshard
 from hotspa_jax.run.compiles import record_compiles
 from hotspa_jax.run.display import progress, route_table
 from hotspa_jax.run.metrics import Metrics, MetricsLog
-from hotspa_jax.step.feed import prepare
 from hotspa_jax.step.hot import HotStep
 from hotspa_jax.step.optimizer import build_optimizer
 from hotspa_jax.step.update import Update
@@ -148,7 +147,7 @@ class Trainer:
         dtype, data = DTYPES[self.config.precision], self.config.data
         self._hot = HotStep(self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts)
         self._update = Update(self._optimizer, self._clip_norm, self._hot.home, self._hot.mesh)
-        feed = functools.partial(prepare, corpus=self._corpus, programs=self._hot.programs)
+        feed = functools.partial(self._hot.prepare, corpus=self._corpus, policy=self.config.dispatch)
         self._stream = self._batches.stream(self._position, feed)
 
     def _describe(self) -> None:

@@ -1,7 +1,6 @@
 """Packs documents into rows, and writes a row out as token ids, targets and positions."""
 
 import bisect
-import heapq
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,38 +8,33 @@ import numpy as np
 NO_TARGET = -1
 
 
-def pack(lengths: Sequence[int], row_tokens: int, min_rows: int = 1) -> list[list[int]]:
-    """Indices into `lengths`, as few rows as best-fit decreasing finds, or `min_rows` if documents allow."""
-    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    rows: list[list[int]] = []
-    gaps: list[tuple[int, int]] = []  # (free slots, row), sorted
-    for index in longest_first:
-        place = bisect.bisect_left(gaps, (lengths[index], 0))
-        if place < len(gaps):
-            free, row = gaps.pop(place)
-        else:
-            free, row = row_tokens, len(rows)
-            rows.append([])
-        rows[row].append(index)
-        bisect.insort(gaps, (free - lengths[index], row))
+class Pool:
+    """The documents of a batch that are in no row yet, as indices into `lengths`."""
 
-    # Too few rows would leave replicas idle, so halve the fullest that can be halved.
-    while len(rows) < min(min_rows, len(lengths)):
-        fullest = max((row for row in rows if len(row) > 1), key=lambda row: sum(lengths[i] for i in row))
+    def __init__(self, lengths: np.ndarray, members: np.ndarray) -> None:
+        by_length = members[np.argsort(lengths[members], kind="stable")]
+        self._indices, self._lengths = by_length.tolist(), lengths[by_length].tolist()
+
+    @property
+    def longest(self) -> int:
+        """0 once the pool is empty."""
+        return self._lengths[-1] if self._lengths else 0
+
+    def take_row(self, row_tokens: int) -> list[int]:
+        """First-fit decreasing: the longest document that fits, until none does."""
+        row = []
+        while fitting := bisect.bisect_right(self._lengths, row_tokens):
+            row_tokens -= self._lengths.pop(fitting - 1)
+            row.append(self._indices.pop(fitting - 1))
+        return row
+
+
+def split_rows(rows: list[list[int]], count: int, lengths: np.ndarray) -> None:
+    """Halve the fullest rows until there are `count`, or each holds one document."""
+    while len(rows) < count and (several := [row for row in rows if len(row) > 1]):
+        fullest = max(several, key=lambda row: lengths[row].sum())
         rows.remove(fullest)
-        rows += [[fullest[i] for i in half] for half in deal([lengths[i] for i in fullest], 2)]
-    return rows
-
-
-def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
-    """Indices into `costs`: the costliest first, each to the hand that holds least so far."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0.0, hand) for hand in range(hands)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, hand = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], hand))
-        dealt[hand].append(index)
-    return dealt
+        rows += [fullest[::2], fullest[1::2]]
 
 
 def write_row(documents: Sequence[np.ndarray], row_tokens: int) -> np.ndarray:

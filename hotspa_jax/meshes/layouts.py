@@ -7,9 +7,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from hotspa_jax.meshes.placement import Axes, Placement, axis_names
-from hotspa_jax.reshard.layout import Layout
+from hotspa_jax.meshes.strategy import split_bounds
+from hotspa_jax.reshard.layout import Boxes, Layout
 
-ROLES = {"layers": "pp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp"}
+ROLES = {"layers": "pp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp", "embed": "fsdp"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,31 +21,33 @@ class WeightSpec:
     ends: tuple[str, ...] = ()  # outside the layers: the ends of a pipeline that use it, "first" or "last"
 
 
-def split_bounds(count: int, parts: int) -> np.ndarray:
-    """[parts + 1] bounds of nearly equal parts. Those of a multiple of `parts` include these, so they nest."""
-    return -(-count * np.arange(parts + 1) // parts)
-
-
 @functools.lru_cache(maxsize=4096)
 def working_layout(weight: WeightSpec, placement: Placement) -> Layout:
     """Where a weight, and its unreduced gradient, lie while a strategy runs."""
-    starts, stops = [], []
-    for extent, name in zip(weight.shape, weight.axes, strict=True):
-        axes = _axes_of(name, placement)
-        parts, rank = placement.size(axes), placement.ranks(axes)
-        unit = weight.head_dim if name in ("heads", "kv_heads") else 1
-        count = extent // unit
-        if name == "kv_heads" and parts > count:  # shards share a key-value head
-            parts, rank = count, rank * count // parts
-        bounds = split_bounds(count, parts) * unit
-        starts.append(bounds[rank])
-        stops.append(bounds[rank + 1])
-    layout = Layout(weight.shape, np.stack(starts, axis=1), np.stack(stops, axis=1))
-    if not weight.ends:
-        return layout
-    stage = placement.ranks(placement.pp)
-    from_end = {"first": stage, "last": placement.size(placement.pp) - 1 - stage}
-    return layout.held_by(np.min([from_end[end] for end in weight.ends], axis=0) < placement.end_stages)
+    stage, stages = placement.ranks(placement.pp), placement.size(placement.pp)
+    from_end = {"first": stage, "last": stages - 1 - stage}
+    holders = np.min([from_end[end] for end in weight.ends] or [0 * stage], axis=0) < placement.end_stages
+    parts = []
+    for chunk in range(len(placement.chunks) if "layers" in weight.axes else 1):
+        ranges = [_range(weight, dim, placement, chunk) for dim in range(len(weight.shape))]
+        parts.append(Boxes(*np.stack(ranges, axis=-1)).held_by(holders))
+    return Layout(weight.shape, *parts)
+
+
+def _range(weight: WeightSpec, dim: int, placement: Placement, chunk: int) -> np.ndarray:
+    """[2, devices]: where each device's part of a dimension starts and stops."""
+    extent, name = weight.shape[dim], weight.axes[dim]
+    axes = _axes_of(name, placement)
+    parts, rank = placement.size(axes), placement.ranks(axes)
+    if name == "layers":
+        bounds, rank = np.cumsum([0, *np.ravel(placement.chunks)]), chunk * parts + rank
+    elif name == "embed":  # any padding comes last, so that gathered shards are contiguous
+        bounds = np.minimum(np.arange(parts + 1) * -(-extent // parts), extent)
+    elif name == "kv_heads" and parts > (heads := extent // weight.head_dim):  # shards share a head
+        bounds, rank = split_bounds(extent, heads), rank * heads // parts
+    else:
+        bounds = split_bounds(extent, parts)
+    return np.stack([bounds[rank], bounds[rank + 1]])
 
 
 def home_spec(weight: WeightSpec, inside: Placement) -> PartitionSpec:
@@ -57,7 +60,7 @@ def home_layout(weight: WeightSpec, inside: Placement) -> Layout:
     dims = _home_axes(weight, inside)
     sizes = np.array(weight.shape) // [inside.size(axes) for axes in dims]
     starts = np.stack([inside.ranks(axes) for axes in dims], axis=1) * sizes
-    return Layout(weight.shape, starts, starts + sizes)
+    return Layout(weight.shape, Boxes(starts, starts + sizes))
 
 
 def _home_axes(weight: WeightSpec, inside: Placement) -> list[Axes]:
@@ -75,9 +78,9 @@ def _home_axes(weight: WeightSpec, inside: Placement) -> list[Axes]:
     # Layers go last: what is split between stages at home must cross to any strategy with other stages.
     preferred = sorted(range(len(dims)), key=lambda dim: weight.axes[dim] == "layers")
     for axis in range(len(inside.factors)):
-        dim = next((dim for dim in preferred if divides(dim, axis)), None)
-        if dim is not None and not any(axis in axes for axes in dims):
-            dims[dim] += (axis,)
+        fitting = [dim for dim in preferred if divides(dim, axis)]
+        if fitting and not any(axis in axes for axes in dims):
+            dims[fitting[0]] += (axis,)
     return dims
 
 

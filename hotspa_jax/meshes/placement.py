@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from hotspa_jax.meshes.strategy import Chunks, Strategy
 from hotspa_jax.primes import prime_factors
 from hotspa_jax.reshard.transfers import Hosts
 
@@ -23,13 +24,21 @@ Axes = tuple[int, ...]  # positions among the factors, coarsest split first, so 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     factors: tuple[int, ...]
-    tp: Axes = ()
-    pp: Axes = ()
+    chunks: Chunks
+    tp: Axes
+    cp: Axes
+    fsdp: Axes
+    pp: Axes
     end_stages: int = 1  # how many stages at each end of a pipeline hold that end's weights
 
     @property
     def dp(self) -> Axes:
-        return tuple(axis for axis in range(len(self.factors)) if axis not in self.tp + self.pp)
+        return tuple(axis for axis in range(len(self.factors)) if axis not in self.tp + self.cp + self.fsdp + self.pp)
+
+    @property
+    def replicas(self) -> Axes:
+        """The axes along which devices run different rows."""
+        return self.dp + self.fsdp
 
     def size(self, axes: Axes) -> int:
         return math.prod(self.factors[axis] for axis in axes)
@@ -41,6 +50,11 @@ class Placement:
         for axis in axes:
             ranks = ranks * self.factors[axis] + coordinates[axis]
         return ranks
+
+
+def crosses_hosts(axis: int, factors: tuple[int, ...], hosts: Hosts) -> bool:
+    grid = np.reshape(hosts, factors)
+    return bool((grid != grid.take([0], axis)).any())
 
 
 def device_factors(hosts: Hosts) -> tuple[int, ...]:
@@ -57,18 +71,25 @@ def factor_mesh(devices: Sequence[jax.Device], factors: tuple[int, ...]) -> Mesh
     return Mesh(np.array(devices).reshape(factors), axis_names(range(len(factors))))
 
 
-def placements(factors: tuple[int, ...], tp: int, pp: int) -> list[Placement]:
+def placements(factors: tuple[int, ...], strategy: Strategy) -> list[Placement]:
     """The placements worth comparing, the default first.
 
-    Tensor shards talk at every layer, so they always take the innermost factors. Stages take any run of
-    the others, outermost by default, where their few activations cross between hosts.
+    Tensor shards talk most, so they take the innermost factors. Context and weight shards talk at every layer
+    too, and take the next in either order. Stages take any run of the rest, by default the outermost, where
+    their few activations cross between hosts.
     """
-    inward = range(len(factors))
+
+    def inner(degree: int, taken: Axes) -> Iterator[Axes]:
+        return _take(factors, [axis for axis in reversed(range(len(factors))) if axis not in taken], degree)
+
     found = []
-    for tp_axes in _take(factors, inward[::-1], tp):
-        free = [axis for axis in inward if axis not in tp_axes]
-        for start in range(max(len(free), 1)):
-            found += [Placement(factors, tp_axes, axes) for axes in _take(factors, free[start:], pp)]
+    for tp in inner(strategy.tp, ()):
+        pairs = [(cp, fsdp) for cp in inner(strategy.cp, tp) for fsdp in inner(strategy.fsdp, tp + cp)]
+        pairs += [(cp, fsdp) for fsdp in inner(strategy.fsdp, tp) for cp in inner(strategy.cp, tp + fsdp)]
+        for cp, fsdp in pairs:
+            free = [axis for axis in range(len(factors)) if axis not in tp + cp + fsdp]
+            runs = (pp for start in range(max(len(free), 1)) for pp in _take(factors, free[start:], strategy.pp))
+            found += [Placement(factors, strategy.chunks, tp, cp, fsdp, pp) for pp in runs]
     return list(dict.fromkeys(found))
 
 

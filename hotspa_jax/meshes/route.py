@@ -68,30 +68,26 @@ def choose_route(weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Se
     """The cheapest route for a step in which no bucket is empty."""
     factors = device_factors(hosts)
     # Buckets that differ only in recompute or rows share a placement, and so switch for free.
-    degrees = list(dict.fromkeys((bucket.strategy.tp, bucket.strategy.pp) for bucket in reversed(buckets)))
-    narrow = [placements(factors, tp, pp) for tp, pp in degrees]
+    alike: dict[tuple[Placement, ...], list[Bucket]] = {}
+    for bucket in reversed(buckets):
+        alike.setdefault(tuple(placements(factors, bucket.strategy)), []).append(bucket)
     # A stage that will need the embedding under a shorter pipeline may as well hold it from the start.
-    fewest = min(pp for _, pp in degrees)
-    wide = [[dataclasses.replace(p, end_stages=p.size(p.pp) // fewest) for p in options] for options in narrow]
+    fewest = min(bucket.strategy.pp for bucket in buckets)
+    wide = [[dataclasses.replace(p, end_stages=p.size(p.pp) // fewest) for p in options] for options in alike]
 
-    costs = _Costs(Counter(weights.values()), dtype.itemsize, hosts)
-    routes = (route for options in (narrow, wide) for route in _best_for_each_home(options, costs))
+    costs = Costs(weights, dtype, hosts)
+    routes = (route for options in (list(alike), wide) for route in _best_for_each_home(options, costs))
     _, home, path = min(routes, key=lambda route: route[0])
-    stops = {
-        bucket: placement
-        for placement in path
-        for bucket in reversed(buckets)
-        if (bucket.strategy.tp, bucket.strategy.pp) == (placement.size(placement.tp), placement.size(placement.pp))
-    }
+    groups = list(alike.values())
+    stops = {bucket: placement for group, placement in path for bucket in groups[group]}
     return Route(weights, dtype, hosts, home, stops)
 
 
-class _Costs:
-    """Weighted bytes, from what devices and hosts lack: the planner moves exactly that."""
+class Costs:
+    """Bytes over all devices, weighted by link. They count what is lacking, which is what the planner moves."""
 
-    def __init__(self, weights: Counter[WeightSpec], itemsize: int, hosts: Hosts) -> None:
-        self.weights, self.itemsize = weights, itemsize
-        devices = tuple(range(len(hosts)))
+    def __init__(self, weights: Mapping[str, WeightSpec], dtype: np.dtype, hosts: Hosts) -> None:
+        counts, devices = Counter(weights.values()), tuple(range(len(hosts)))
 
         @functools.cache
         def copy(source: Layout, target: Layout) -> int:
@@ -101,35 +97,40 @@ class _Costs:
         @functools.cache
         def elements(here: Placement, there: Placement, from_home: bool = False) -> int:
             origin = home_layout if from_home else working_layout
-            return sum(n * copy(origin(w, here), working_layout(w, there)) for w, n in weights.items())
+            return sum(n * copy(origin(w, here), working_layout(w, there)) for w, n in counts.items())
 
-        self._elements = elements
+        self._elements, self._itemsize = elements, dtype.itemsize
 
     def enter(self, home: Placement, first: Placement) -> int:
-        return self.itemsize * self._elements(home, first, True)
+        return self._itemsize * self._elements(home, first, True)
 
     def switch(self, here: Placement, there: Placement) -> int:
-        return self.itemsize * self._elements(here, there) + FP32.itemsize * self._elements(there, here)
+        return self._itemsize * self._elements(here, there) + FP32.itemsize * self._elements(there, here)
 
     def reduce(self, last: Placement, home: Placement) -> int:
         return FP32.itemsize * self._elements(home, last, True)
 
+    def total(self, home: Placement, stops: Sequence[Placement]) -> int:
+        return self.enter(home, stops[0]) + sum(map(self.switch, stops, stops[1:])) + self.reduce(stops[-1], home)
 
-def _best_for_each_home(
-    options: Sequence[Sequence[Placement]], costs: _Costs
-) -> Iterator[tuple[int, Placement, tuple[Placement, ...]]]:
+
+_Path = tuple[tuple[int, Placement], ...]  # each stop as its strategy's number and its placement
+
+
+def _best_for_each_home(options: Sequence[Sequence[Placement]], costs: Costs) -> Iterator[tuple[int, Placement, _Path]]:
     """Held-Karp over the strategies, each of which may take any of its placements."""
-    nodes = [(1 << index, placement) for index, choices in enumerate(options) for placement in choices]
+    nodes = [(group, placement) for group, choices in enumerate(options) for placement in choices]
+    hop = [[costs.switch(here, there) if a != b else 0 for b, there in nodes] for a, here in nodes]
     for _, home in nodes:
-        best: dict[tuple[int, Placement], tuple[int, tuple[Placement, ...]]]
-        best = {(bit, first): (costs.enter(home, first), (first,)) for bit, first in nodes}
+        # By the set of strategies visited and the last node: the least cost, and its nodes.
+        best: dict[tuple[int, int], tuple[int, tuple[int, ...]]]
+        best = {(1 << group, n): (costs.enter(home, first), (n,)) for n, (group, first) in enumerate(nodes)}
         for _ in options[1:]:
             shorter, best = best, {}
-            for (visited, here), (cost, path) in shorter.items():
-                for bit, there in nodes:
-                    if not visited & bit:
-                        key, total = (visited | bit, there), cost + costs.switch(here, there)
-                        if key not in best or total < best[key][0]:
-                            best[key] = total, (*path, there)
+            for (visited, last), (cost, path) in shorter.items():
+                for n, (group, _) in enumerate(nodes):
+                    key, total = (visited | 1 << group, n), cost + hop[last][n]
+                    if key[0] != visited and (key not in best or total < best[key][0]):
+                        best[key] = total, (*path, n)
         for cost, path in best.values():
-            yield cost + costs.reduce(path[-1], home), home, path
+            yield cost + costs.reduce(nodes[path[-1]][1], home), home, tuple(nodes[n] for n in path)

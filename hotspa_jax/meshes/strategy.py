@@ -1,22 +1,35 @@
 """Strategies and buckets: a config's buckets, checked against the devices and the model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Protocol
+
+import numpy as np
 
 from hotspa_jax.config import BucketConfig
 from hotspa_jax.errors import InputError
 
+DEGREES = ("dp", "fsdp", "cp", "tp", "pp")
+
+
+Chunks = tuple[tuple[int, ...], ...]  # [interleave][pp] counts of layers, in the model's order
+
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    dp: int = 1
-    tp: int = 1
-    pp: int = 1
-    remat: str = "none"
+    dp: int
+    tp: int
+    pp: int
+    cp: int
+    fsdp: int
+    remat: str
+    chunks: Chunks
+    shares: tuple[float, ...]  # of the work, for each of the dp replicas
 
     def __str__(self) -> str:
-        return f"dp {self.dp}, tp {self.tp}, pp {self.pp}"
+        degrees = [f"{name} {getattr(self, name)}" for name in DEGREES if getattr(self, name) > 1]
+        return ", ".join(degrees) or "one device"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,34 +50,86 @@ class Dimensions(Protocol):
     def kv_heads(self) -> int: ...
 
 
+def split_bounds(count: int, parts: int) -> np.ndarray:
+    """[parts + 1] bounds of nearly equal parts. A multiple of `parts` has these among its own, so they nest."""
+    return -(-count * np.arange(parts + 1) // parts)
+
+
 def resolve_buckets(buckets: Sequence[BucketConfig], devices: int, model: Dimensions) -> tuple[Bucket, ...]:
     """The buckets with every default filled in, shortest first."""
     resolved = []
     for index, bucket in enumerate(buckets):
-        if problem := _find_problem(bucket, devices, model):
-            raise InputError(f"buckets.{index} (max_len {bucket.max_len}): {problem}")
-        strategy = Strategy(devices // (bucket.tp * bucket.pp), bucket.tp, bucket.pp, bucket.remat)
-        # Sequence parallelism gives each tensor shard an equal part of a row.
-        row_tokens = -(-(bucket.row_tokens or bucket.max_len) // bucket.tp) * bucket.tp
-        resolved.append(Bucket(bucket.max_len, row_tokens, strategy))
+        try:
+            resolved.append(_resolve(_with_parallel_config(bucket), devices, model))
+        except InputError as error:
+            raise InputError(f"buckets.{index} (max_len {bucket.max_len}): {error}") from None
     return tuple(sorted(resolved, key=lambda bucket: bucket.max_len))
 
 
-def _find_problem(bucket: BucketConfig, devices: int, model: Dimensions) -> str | None:
-    dp, tp, pp = bucket.dp, bucket.tp, bucket.pp
+def _resolve(bucket: BucketConfig, devices: int, model: Dimensions) -> Bucket:
+    dp = _data_degree(bucket, devices)
+    _check_heads(bucket.tp, devices, model)
+    shares = bucket.replica_shares or (1.0,) * dp
+    if len(shares) != dp:
+        raise InputError(f"replica_shares has {len(shares)} shares, but dp is {dp}; give one for each replica")
+    chunks = _chunks(bucket, model.num_hidden_layers)
+    strategy = Strategy(dp, bucket.tp, bucket.pp, bucket.cp, bucket.fsdp, bucket.remat, chunks, shares)
+    # Each tensor shard takes an equal part of a row, and each context shard two.
+    unit = bucket.tp * (2 * bucket.cp if bucket.cp > 1 else 1)
+    return Bucket(bucket.max_len, -(-(bucket.row_tokens or bucket.max_len) // unit) * unit, strategy)
+
+
+def _with_parallel_config(bucket: BucketConfig) -> BucketConfig:
+    if bucket.ds_parallel_config is None:
+        return bucket
+    from hotspa_jax.meshes.hetu import read_parallel_config
+
+    fields = read_parallel_config(bucket.ds_parallel_config)
+    for key in bucket.model_fields_set & fields.keys():
+        if getattr(bucket, key) not in (fields[key], None):
+            raise InputError(f"{key} is {getattr(bucket, key)}, but {bucket.ds_parallel_config} has {fields[key]}")
+    return bucket.model_copy(update=fields)
+
+
+def _data_degree(bucket: BucketConfig, devices: int) -> int:
+    given = {name: degree for name in DEGREES if (degree := getattr(bucket, name)) and (degree > 1 or name == "dp")}
+    product = math.prod(given.values())
+    if devices % product == 0 and (bucket.dp is None or product == devices):
+        return bucket.dp or devices // product
+    degrees = " x ".join(f"{name} {degree}" for name, degree in given.items())
+    job = f"{devices} devices" if devices > 1 else "1 device (cpu_devices sets a count of CPU devices)"
+    others = product // (bucket.dp or 1)
+    if devices % others == 0:
+        raise InputError(f"{degrees} takes {product} devices, but the job has {job}; dp {devices // others} fits")
+    divisors = ", ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
+    raise InputError(f"{degrees} takes {product} devices, but the job has {job}; degrees can multiply to {divisors}")
+
+
+def _check_heads(tp: int, devices: int, model: Dimensions) -> None:
     heads, kv_heads = model.num_attention_heads, model.kv_heads
-    found = "1 device (cpu_devices sets a count of CPU devices)" if devices == 1 else f"{devices} devices"
-    if dp is not None and dp * tp * pp != devices:
-        return f"dp {dp} x tp {tp} x pp {pp} is {dp * tp * pp}, but the job has {found}"
-    if devices % (tp * pp):
-        return f"tp {tp} x pp {pp} is {tp * pp}, which does not divide the job's {found}"
-    if pp > model.num_hidden_layers:
-        return f"pp {pp} is more stages than the model's {model.num_hidden_layers} layers"
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if tp not in fitting:
         usable = ", ".join(str(n) for n in fitting if devices % n == 0)
-        return (
+        raise InputError(
             f"tp {tp} does not fit {heads} attention heads with {kv_heads} key-value heads; "
-            f"on {devices} devices tp can be {usable}"
+            f"on {devices} devices tp can be {usable}, and cp takes any degree"
         )
-    return None
+
+
+def _chunks(bucket: BucketConfig, layers: int) -> Chunks:
+    pp, interleave = bucket.pp, bucket.interleave
+    if pp > layers:
+        raise InputError(f"pp {pp} is more stages than the model's {layers} layers")
+    even = np.diff(split_bounds(layers, pp)).tolist()
+    stages = list(bucket.layers_per_stage or even)
+    if len(stages) != pp or sum(stages) != layers:
+        raise InputError(
+            f"layers_per_stage {stages} must share the model's {layers} layers among pp {pp} stages, as {even} does"
+        )
+    if interleave > 1 and pp == 1:
+        raise InputError(f"interleave {interleave} needs a pipeline; set pp above 1, or interleave to 1")
+    if interleave > min(stages):
+        raise InputError(
+            f"interleave {interleave} needs that many layers in each stage of {stages}; {min(stages)} fits"
+        )
+    return tuple(zip(*(np.diff(split_bounds(count, interleave)).tolist() for count in stages), strict=True))

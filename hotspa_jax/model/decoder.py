@@ -12,7 +12,7 @@ from jax import Array
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hotspa_jax.meshes.layouts import WeightSpec
-from hotspa_jax.model.parallel import Linear, Row, Shards
+from hotspa_jax.model.parallel import Linear, Parallel, Row
 from hotspa_jax.model.rope import RopeScaling, rotation
 from hotspa_jax.schema import BadKey, Section
 
@@ -34,6 +34,7 @@ class Architecture(Section, abc.ABC):
     max_position_embeddings: PositiveInt = 2048
     rope_theta: Annotated[float, Field(gt=1)] = 10000.0
     rope_scaling: RopeScaling | None = None
+    sliding_window: PositiveInt | None = None
     tie_word_embeddings: bool = False
     initializer_range: PositiveFloat = 0.02
     attention_dropout: Literal[0] = 0  # its masks would depend on the packing
@@ -69,9 +70,14 @@ class Architecture(Section, abc.ABC):
         original = self.rope_scaling.original_max_position_embeddings or self.max_position_embeddings
         return max(self.max_position_embeddings, int(original * self.rope_scaling.factor))
 
-    def row(self, positions: Array, shards: Shards, kernel: str) -> Row:
-        angles = rotation(positions, self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings)
-        return Row(positions, angles, shards, kernel)
+    def row(self, positions: Array, parallel: Parallel) -> Row:
+        """positions: [tokens], from 0 in each document"""
+        context, index = parallel.context, jnp.arange(len(positions), dtype=jnp.int32)
+        reach = jnp.minimum(positions, min(self.sliding_window or len(positions), len(positions)) - 1)
+        rope = self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings
+        return Row(
+            context.queries(index - reach), context.queries(index), rotation(context.own(positions), *rope), parallel
+        )
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -102,12 +108,12 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: Array) -> Array:
         """tokens: [..., tokens], each a single document -> logits: [..., tokens, vocab]"""
         layer, stacked = nnx.split(self.layers)
-        row = self.config.row(jnp.arange(jnp.shape(tokens)[-1], dtype=jnp.int32), Shards(), "portable")
+        row = self.config.row(jnp.arange(jnp.shape(tokens)[-1], dtype=jnp.int32), Parallel())
 
         def document(tokens: Array) -> Array:
             x = jnp.take(self.embed_tokens.weight[...], tokens, axis=0)
             x, _ = jax.lax.scan(lambda x, weights: (nnx.merge(layer, weights)(x, row), None), x, stacked)
-            return (self.lm_head or self.embed_tokens)(self.norm(x), row)
+            return self.norm(x) @ (self.lm_head or self.embed_tokens).weight[...].T
 
         return jnp.vectorize(document, signature="(t)->(t,v)")(tokens)
 
@@ -121,6 +127,7 @@ def _variables(module: nnx.Module) -> dict[str, Any]:
     return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
 
 
+@functools.cache
 def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
     """The one description of the weights, from which every layout follows."""
     specs = {}
@@ -133,7 +140,9 @@ def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
 
 
 def random_weights(config: Architecture, seed: Array | int) -> Weights:
-    return {name: variable[...] for name, variable in _variables(Decoder(config, nnx.Rngs(seed))).items()}
+    return {
+        name: variable[...] for name, variable in _variables(Decoder(config, nnx.Rngs(jax.random.key(seed)))).items()
+    }
 
 
 def assemble(config: Architecture, weights: Mapping[str, Array], part: str | None = None) -> Any:

@@ -10,11 +10,11 @@ from jax import Array
 from pydantic import PositiveFloat
 
 from hotspa_jax.model.decoder import HEAD, Architecture
-from hotspa_jax.model.parallel import Linear, Row, keep
+from hotspa_jax.model.parallel import Linear, Row, contract, expand, keep
 
 
 class Llama(Architecture):
-    model_type: Literal["llama"] = "llama"
+    model_type: Literal["llama", "mistral"] = "llama"  # Mistral is Llama with a sliding window
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
@@ -56,9 +56,9 @@ class Attention(nnx.Module):
         self.o_proj = linear(heads, embed)
 
     def __call__(self, x: Array, row: Row) -> Array:
-        x = row.shards.gather(x)
-        q, k, v = (p(x, row).reshape(len(x), -1, self.head_size) for p in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(row.attend(q, k, v).reshape(len(x), -1), row)
+        projected = expand(x, row, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (y.reshape(len(y), -1, self.head_size) for y in projected)
+        return contract(row.attend(q, k, v).reshape(len(q), -1), row, self.o_proj)
 
 
 class MLP(nnx.Module):
@@ -70,9 +70,8 @@ class MLP(nnx.Module):
         self.down_proj = linear(mlp, embed)
 
     def __call__(self, x: Array, row: Row) -> Array:
-        x = row.shards.gather(x)
-        gate, up = keep(self.gate_proj(x, row), "mlp"), keep(self.up_proj(x, row), "mlp")
-        return self.down_proj(jax.nn.silu(gate) * up, row)
+        gate, up = (keep(y, "mlp") for y in expand(x, row, self.gate_proj, self.up_proj))
+        return contract(jax.nn.silu(gate) * up, row, self.down_proj)
 
 
 class RMSNorm(nnx.Module):

@@ -1,42 +1,31 @@
-"""The layers that know about tensor parallelism, so that a model file need not.
+"""The layers that know about tensor and context parallelism, so that a model file need not.
 
-Between them a row's tokens are split over the tensor shards (Megatron's sequence parallelism). Inside
-attention and the MLP every shard has all the tokens, and its share of the heads or hidden units.
+Between them a device's tokens are split over the tensor shards (Megatron's sequence parallelism). Inside
+attention and the MLP every shard has all those tokens, and its share of the heads or hidden units.
 """
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from hotspa_jax.meshes.groups import Group
+from hotspa_jax.model.context import Context
 from hotspa_jax.model.rope import rotate
 from hotspa_jax.pallas.kernels import attend
 
 
 @dataclasses.dataclass(frozen=True)
-class Shards:
-    """The tensor shards of one stage, as mesh axes. With none, this is a single device."""
+class Parallel:
+    """How a row is shared out. The default is a single device."""
 
-    axes: tuple[str, ...] = ()
-
-    @property
-    def count(self) -> int:
-        return lax.axis_size(self.axes) if self.axes else 1
-
-    @property
-    def rank(self) -> Array | int:
-        return lax.axis_index(self.axes) if self.axes else 0
-
-    def gather(self, x: Array) -> Array:
-        """[tokens/tp, ...] -> [tokens, ...]"""
-        return lax.all_gather(x, self.axes, tiled=True) if self.axes else x
-
-    def scatter_sum(self, x: Array) -> Array:
-        """[tokens, ...], a partial sum -> [tokens/tp, ...]"""
-        return lax.psum_scatter(x, self.axes, tiled=True) if self.axes else x
+    kernel: str = "portable"
+    shards: Group = dataclasses.field(default_factory=Group)
+    context: Context = dataclasses.field(default_factory=Context)
 
 
 @jax.tree_util.register_dataclass
@@ -44,16 +33,19 @@ class Shards:
 class Row:
     """What a layer needs to know of the packed row that it runs on."""
 
-    positions: Array  # [tokens], from 0 in each document
+    first: Array  # [queries]: the first and the last key that each of this device's queries sees
+    last: Array
     rotation: Array
-    shards: Shards = dataclasses.field(metadata={"static": True})
-    kernel: str = dataclasses.field(metadata={"static": True})
+    parallel: Parallel = dataclasses.field(metadata={"static": True})
 
     def attend(self, q: Array, k: Array, v: Array) -> Array:
-        """Causal attention inside each document. q, k, v and the result: [tokens, heads/tp, head_dim]"""
-        q, k, v = (keep(x, "attention") for x in (rotate(q, self.rotation), rotate(k, self.rotation), v))
-        index = jnp.arange(len(self.positions), dtype=jnp.int32)
-        return attend(q, k, v, index - self.positions, index, self.kernel)
+        """Causal attention inside each document. q, k, v and the result: [tokens/cp, heads/tp, head_dim]"""
+        context = self.parallel.context
+        q, k, v = (
+            keep(x, "attention") for x in context.to_heads(rotate(q, self.rotation), rotate(k, self.rotation), v)
+        )
+        out = attend(q, context.whole(k), context.whole(v), self.first, self.last, self.parallel.kernel)
+        return keep(context.to_tokens(out), "attention") if context.trading.size > 1 else out
 
 
 def keep(x: Array, block: str) -> Array:
@@ -62,21 +54,27 @@ def keep(x: Array, block: str) -> Array:
 
 
 class Linear(nnx.Module):
-    """Maps the axis `source` to the axis `target`, each given as a logical name and a size.
-
-    From "embed":  x: [tokens, hidden] -> [tokens, target/tp]
-    To "embed":    x: [tokens, source/tp] -> [tokens/tp, hidden]
-    """
+    """The weights of a map from the axis `source` to the axis `target`, each a logical name and a size."""
 
     def __init__(
         self, source: tuple[str, int], target: tuple[str, int], std: float, rngs: nnx.Rngs, bias: bool = False
     ) -> None:
-        axes, shape = zip(target, source, strict=True)  # [out, in], as Hugging Face stores it
-        self.weight = nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=axes)
-        self.bias = nnx.Param(jnp.zeros(shape[0]), axes=axes[:1]) if bias else None
+        shape = target[1], source[1]  # as Hugging Face stores it
+        self.weight = nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=(target[0], source[0]))
+        self.bias = nnx.Param(jnp.zeros(target[1]), axes=(target[0],)) if bias else None
 
-    def __call__(self, x: Array, row: Row) -> Array:
-        y = jnp.einsum("ti,oi->to", x, self.weight[...])
-        if self.weight.axes[0] == "embed":
-            y = row.shards.scatter_sum(y)
+    def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...]
+
+
+def expand(x: Array, row: Row, *linears: Linear) -> list[Array]:
+    """x: [tokens/tp, hidden] -> [tokens, target/tp] for each of `linears`, in one matrix product."""
+    weights = [linear.weight[...] for linear in linears]
+    fused = jnp.einsum("th,oh->to", row.parallel.shards.gather(x), jnp.concatenate(weights))
+    parts = jnp.split(fused, list(itertools.accumulate(map(len, weights[:-1]))), axis=1)
+    return [linear.add_bias(y) for linear, y in zip(linears, parts, strict=True)]
+
+
+def contract(x: Array, row: Row, linear: Linear) -> Array:
+    """x: [tokens, source/tp] -> [tokens/tp, hidden]"""
+    return linear.add_bias(row.parallel.shards.scatter_sum(jnp.einsum("ti,hi->th", x, linear.weight[...])))

@@ -9,7 +9,7 @@ from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.model.llama import Llama
 from hotspa_jax.model.presets import PRESETS
 
-ARCHITECTURES: dict[str, type[Architecture]] = {"llama": Llama}
+ARCHITECTURES: dict[str, type[Architecture]] = {"llama": Llama, "mistral": Llama}
 # Fields of a config.json that have no bearing on what the model computes.
 INERT = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
@@ -32,7 +32,7 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
 
     model_type = (base | own).get("model_type", "llama")
     if str(model_type) not in ARCHITECTURES:
-        raise InputError(f"{where}: model_type {model_type!r} is not supported; {', '.join(ARCHITECTURES)} is")
+        raise InputError(f"{where}: model_type {model_type!r} is not one of {', '.join(ARCHITECTURES)}")
     architecture = ARCHITECTURES[model_type]
     known = {key: value for key, value in base.items() if key in architecture.model_fields}
     return architecture.parse(known | own, where, prefix=("model",))
@@ -47,6 +47,8 @@ def _read_stored(source: Any) -> tuple[dict[str, Any], str]:
     stored = read_json(path)
     if stored.get("quantization_config"):
         raise InputError(f"{path}: has a quantization_config; training needs the unquantized weights")
+    if stored.get("model_type", "llama") == "llama":
+        stored.pop("sliding_window", None)  # left over in some files; Transformers' Llama has none
     return _respell(stored, str(path)), f"the config over {path}"
 
 

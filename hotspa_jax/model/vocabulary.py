@@ -4,12 +4,14 @@ Their gradients are written out, so that they go straight into the fp32 accumula
 logits of a whole row never exist at once.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hotspa_jax.data.packing import NO_TARGET
-from hotspa_jax.meshes.layouts import split_bounds
-from hotspa_jax.model.parallel import Shards
+from hotspa_jax.meshes.groups import Group
+from hotspa_jax.meshes.strategy import split_bounds
 
 LOGITS_PER_CHUNK = 2**28  # 1 GiB of fp32
 
@@ -17,9 +19,9 @@ LOGITS_PER_CHUNK = 2**28  # 1 GiB of fp32
 class Vocabulary:
     """One shard's range of token ids. A table is [vocab/tp, hidden], with padding after a short range."""
 
-    def __init__(self, size: int, shards: Shards) -> None:
-        bounds = jnp.asarray(split_bounds(size, shards.count), jnp.int32)
-        self.shards, self.padded = shards, size % shards.count != 0
+    def __init__(self, size: int, shards: Group) -> None:
+        bounds = jnp.asarray(split_bounds(size, shards.size), jnp.int32)
+        self.shards, self.padded = shards, size % shards.size != 0
         self.start, self.stop = bounds[shards.rank], bounds[shards.rank + 1]
 
     def _local(self, ids: Array, table: Array) -> Array:
@@ -43,7 +45,7 @@ class Vocabulary:
         x = jnp.pad(self.shards.gather(x), ((0, spare), (0, 0))).reshape(chunks, -1, x.shape[1])
         targets = jnp.pad(targets, (0, spare), constant_values=NO_TARGET).reshape(chunks, -1)
 
-        def one_chunk(gradient: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def one_chunk(gradient: Array, chunk: Any) -> tuple[Array, Any]:
             x, targets = chunk
             logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
             loss, dlogits = self._cross_entropy(logits, self._local(targets, table), targets != NO_TARGET)

@@ -1,4 +1,4 @@
-"""A layout: which box of a tensor each device holds."""
+"""A layout: which boxes of a tensor each device holds."""
 
 import functools
 import math
@@ -10,33 +10,63 @@ import numpy as np
 
 
 class Tiles(NamedTuple):
-    """The distinct boxes of a layout."""
+    """The distinct boxes among those of the devices."""
 
     starts: np.ndarray  # [tiles, ndim]
     stops: np.ndarray  # [tiles, ndim]
     of_device: np.ndarray  # [devices], -1 for a device that holds nothing
 
 
-class Layout:
-    """Device d holds `tensor[starts[d]:stops[d]]`. Any two boxes are equal or disjoint, and all cover it.
+class Boxes:
+    """Device d holds `tensor[starts[d]:stops[d]]`. Any two boxes are equal or disjoint, and any may be empty."""
 
-    Boxes may differ in size, or be empty. All devices run one program, so each keeps its box at the
-    origin of a buffer of one common shape, and zeros in the rest.
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.holds = (stops > starts).all(axis=1)
+        self.starts = starts.astype(np.int64) * self.holds[:, None]  # [devices, ndim]
+        self.stops = stops.astype(np.int64) * self.holds[:, None]
+
+    @functools.cached_property
+    def tiles(self) -> Tiles:
+        starts, stops = self.starts[self.holds], self.stops[self.holds]
+        corners = np.ravel_multi_index(tuple(starts.T), self.stops.max(axis=0) + 1)  # distinct, as they are disjoint
+        _, first, tile = np.unique(corners, return_index=True, return_inverse=True)
+        of_device = np.full(len(self.holds), -1)
+        of_device[self.holds] = tile
+        return Tiles(starts[first], stops[first], of_device)
+
+    def held_by(self, holders: np.ndarray) -> "Boxes":
+        """These boxes on the devices where `holders` is true, and nothing on the others."""
+        return Boxes(self.starts, self.stops * holders[:, None])
+
+    def without_copies(self) -> "Boxes":
+        _, first = np.unique(self.tiles.of_device, return_index=True)
+        return self.held_by(np.isin(np.arange(len(self.holds)), first))
+
+
+class Layout:
+    """One box for each device, or several, as under an interleaved pipeline. Together they cover the tensor.
+
+    All devices run one program, so their buffers have one shape. Each stacks its boxes from the origin along
+    dimension 0, and keeps zeros in the rest.
     """
 
-    def __init__(self, shape: Sequence[int], starts: np.ndarray, stops: np.ndarray) -> None:
-        holds = (stops > starts).all(axis=1, keepdims=True)
-        self.shape = tuple(shape)
-        self.starts = (starts * holds).astype(np.int64)  # [devices, ndim]
-        self.stops = (stops * holds).astype(np.int64)
-        self._key = (self.shape, self.starts.tobytes(), self.stops.tobytes())
+    def __init__(self, shape: Sequence[int], *parts: Boxes) -> None:
+        self.shape, self.parts = tuple(shape), parts
+        sizes = np.stack([part.stops - part.starts for part in parts])  # [parts, devices, ndim]
+        ends = sizes.copy()
+        ends[..., 0] = sizes[..., 0].cumsum(axis=0)
+        self.buffer_shape: tuple[int, ...] = tuple(ends.max(axis=(0, 1)).tolist())
+        self.buffer_size = math.prod(self.buffer_shape)
+        # For each part, [devices, ndim]: add it to a place in the tensor to get that place in the buffer.
+        self.shifts = [end - part.stops for end, part in zip(ends, parts, strict=True)]
+        self._key = self.shape, sizes.tobytes(), *(part.starts.tobytes() for part in parts)
 
     @classmethod
     def of(cls, sharding: jax.sharding.Sharding, shape: Sequence[int], devices: Sequence[object]) -> "Layout":
         """The layout of an array under `sharding`, with its devices numbered in the order of `devices`."""
         slices: dict = dict(sharding.devices_indices_map(tuple(shape)))
         bounds = np.array([[s.indices(n) for s, n in zip(slices[d], shape, strict=True)] for d in devices])
-        return cls(shape, bounds[..., 0], bounds[..., 1])
+        return cls(shape, Boxes(bounds[..., 0], bounds[..., 1]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._key == other._key
@@ -44,29 +74,6 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    @functools.cached_property
-    def buffer_shape(self) -> tuple[int, ...]:
-        return tuple((self.stops - self.starts).max(axis=0).tolist())
-
-    @property
-    def buffer_size(self) -> int:
-        return math.prod(self.buffer_shape)
-
-    @functools.cached_property
-    def tiles(self) -> Tiles:
-        holds = (self.stops > self.starts).all(axis=1)
-        # Disjoint boxes have distinct corners.
-        corners = np.ravel_multi_index(tuple(self.starts[holds].T), self.shape)
-        _, first, tile = np.unique(corners, return_index=True, return_inverse=True)
-        of_device = np.full(len(holds), -1)
-        of_device[holds] = tile
-        return Tiles(self.starts[holds][first], self.stops[holds][first], of_device)
-
-    def held_by(self, holders: np.ndarray) -> "Layout":
-        """This layout on the devices where `holders` is true, and nothing on the others."""
-        return Layout(self.shape, self.starts, self.stops * holders[:, None])
-
     def without_copies(self) -> "Layout":
         """This layout with each box on its first holder alone."""
-        _, first = np.unique(self.tiles.of_device, return_index=True)
-        return self.held_by(np.isin(np.arange(len(self.starts)), first))
+        return Layout(self.shape, *(part.without_copies() for part in self.parts))

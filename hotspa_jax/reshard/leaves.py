@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
         if self.source is None:
             return
         if self.source.device_set != self.target.device_set:
-            here, there = (sorted(device.id for device in s.device_set) for s in (self.source, self.target))
+            here, there = (_ids(sharding.device_set) for sharding in (self.source, self.target))
             raise self.error(f"is on devices {here} and its sharding on {there}; they must be the same set")
         for kind in (self.source.memory_kind, self.target.memory_kind):
             if kind not in (None, "device"):
@@ -52,20 +52,17 @@ class Leaf(NamedTuple):
 
 
 def describe(tree: Any, shardings: Any) -> tuple[Leaf, ...]:
-    values, structure = jax.tree.flatten_with_path(tree)
+    values = jax.tree.leaves_with_path(tree)
     if isinstance(shardings, Sharding):
         return tuple(_leaf(path, value, shardings) for path, value in values)
-    targets, target_structure = jax.tree.flatten(shardings)
-    if structure != target_structure:
-        paths, target_paths = dict(values), dict(jax.tree.leaves_with_path(shardings))
-        for path in paths:
-            if path not in target_paths:
-                raise _error(path, "has no sharding: the two trees do not match")
-        for path in target_paths:
-            if path not in paths:
-                raise _error(path, "has a sharding but no array: the two trees do not match")
-        targets = [target_paths[path] for path in paths]  # the same paths, in containers of other types
-    return tuple(_leaf(path, value, target) for (path, value), target in zip(values, targets, strict=True))
+    targets = dict(jax.tree.leaves_with_path(shardings))
+    for path, _ in values:
+        if path not in targets:
+            raise _error(path, "has no sharding: the two trees do not match")
+    leaves = tuple(_leaf(path, value, targets.pop(path)) for path, value in values)
+    if targets:
+        raise _error(next(iter(targets)), "has a sharding but no array: the two trees do not match")
+    return leaves
 
 
 def is_key(value: Any) -> bool:
@@ -90,6 +87,10 @@ def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
     if is_key(value):
         value = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
     return Leaf(path, value.shape, value.dtype, source, target)
+
+
+def _ids(devices: Any) -> list[int]:
+    return sorted(device.id for device in devices)
 
 
 def _error(path: KeyPath, problem: str) -> InputError:

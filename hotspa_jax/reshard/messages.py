@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Literal
@@ -60,27 +61,31 @@ class Message:
         def cut(corners: np.ndarray) -> np.ndarray:
             return (corners[:, :, :, None] + steps).reshape(*corners.shape[:2], -1, len(shape))
 
-        changes = {"shape": tuple(shape.tolist()), "reads": cut(self.reads), "writes": cut(self.writes)}
-        return dataclasses.replace(self, **changes), rounds
+        reads, writes = cut(self.reads), cut(self.writes)
+        return dataclasses.replace(self, shape=tuple(shape.tolist()), reads=reads, writes=writes), rounds
 
 
 @functools.lru_cache(maxsize=64)
 def find_messages(source: Layout, target: Layout, hosts: Hosts) -> tuple[Message, ...]:
-    """The messages that copy a tensor from `source` to `target`, in order."""
-    messages = []
-    for leg, transfers in find_transfers(source, target, hosts).items():
-        origin = target if leg is Leg.FORWARD else source
-        shapes, shape_of = np.unique(transfers.shapes, axis=0, return_inverse=True)
-        for index, shape in enumerate(shapes.tolist()):
-            alike = transfers.take(np.flatnonzero(shape_of == index))
-            alike = alike.take(np.lexsort((*alike.starts.T[::-1], alike.receivers, alike.senders)))
-            reads = alike.starts - origin.starts[alike.senders]
-            writes = alike.starts - target.starts[alike.receivers]
-            for collective, peers, sent, received in _schedule(alike, len(hosts)):
-                corners = _corners(reads, sent), _corners(writes, received)
-                kind = "none" if leg is Leg.KEEP else collective
-                messages.append(Message(leg, kind, tuple(map(tuple, peers.tolist())), tuple(shape), *corners))
+    """The messages that copy a tensor from `source` to `target`. They must run in the order of their legs."""
+    messages: list[Message] = []
+    parts = (zip(layout.parts, layout.shifts, strict=True) for layout in (source, target))
+    for (have, from_source), (want, to_target) in itertools.product(*parts):
+        for leg, transfers in find_transfers(have, want, hosts).items():
+            messages += _messages(leg, transfers, to_target if leg is Leg.FORWARD else from_source, to_target)
     return tuple(messages)
+
+
+def _messages(leg: Leg, transfers: Transfers, read_shift: np.ndarray, write_shift: np.ndarray) -> Iterator[Message]:
+    shapes, shape_of = np.unique(transfers.shapes, axis=0, return_inverse=True)
+    for index, shape in enumerate(shapes.tolist()):
+        alike = transfers.take(np.flatnonzero(shape_of == index))
+        alike = alike.take(np.lexsort((*alike.starts.T[::-1], alike.receivers, alike.senders)))
+        reads, writes = alike.starts + read_shift[alike.senders], alike.starts + write_shift[alike.receivers]
+        for collective, peers, sent, received in _schedule(alike, len(read_shift)):
+            corners = _corners(reads, sent), _corners(writes, received)
+            kind = "none" if leg is Leg.KEEP else collective
+            yield Message(leg, kind, tuple(map(tuple, peers.tolist())), tuple(shape), *corners)
 
 
 def _corners(corners: np.ndarray, transfer: np.ndarray) -> np.ndarray:

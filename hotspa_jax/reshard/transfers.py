@@ -6,12 +6,13 @@ box crosses into the host once, to one of the devices that want it, which forwar
 
 import enum
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from hotspa_jax.reshard.grouping import count_of, join, pick, rank_in_group, repeats
-from hotspa_jax.reshard.layout import Layout
+from hotspa_jax.reshard.layout import Boxes, Layout
 
 Hosts = tuple[int, ...]  # each device's host, numbered from 0
 
@@ -35,7 +36,7 @@ class Transfers(NamedTuple):
         return Transfers(*(column[index] for column in self))
 
 
-def find_transfers(source: Layout, target: Layout, hosts: Hosts) -> dict[Leg, Transfers]:
+def find_transfers(source: Boxes, target: Boxes, hosts: Hosts) -> dict[Leg, Transfers]:
     host = np.array(hosts)
     have, want = source.tiles, target.tiles
 
@@ -119,8 +120,9 @@ def count_traffic(source: Layout, target: Layout, hosts: Hosts) -> np.ndarray:
     """[sender, receiver]: the elements that the copy moves. The diagonal is what stays."""
     n = len(hosts)
     traffic = np.zeros(n * n, np.int64)
-    for leg in find_transfers(source, target, hosts).values():
-        np.add.at(traffic, leg.senders * n + leg.receivers, leg.shapes.prod(axis=1))
+    for parts in itertools.product(source.parts, target.parts):
+        for leg in find_transfers(*parts, hosts).values():
+            np.add.at(traffic, leg.senders * n + leg.receivers, leg.shapes.prod(axis=1))
     return traffic.reshape(n, n)
 
 
@@ -132,12 +134,17 @@ def count_lacking(source: Layout, target: Layout, groups: Hosts) -> int:
     """
     group = np.array(groups)
 
-    def distinct(layout: Layout) -> np.ndarray:
-        return np.unique(layout.tiles.of_device * len(group) + group, return_index=True)[1]
+    def distinct(boxes: Boxes) -> np.ndarray:
+        return np.unique(boxes.tiles.of_device * len(group) + group, return_index=True)[1]
 
-    holders, wanters = distinct(source), distinct(target)
-    i, j = join(group[holders], group[wanters])
-    low = np.maximum(source.starts[holders[i]], target.starts[wanters[j]])
-    high = np.minimum(source.stops[holders[i]], target.stops[wanters[j]])
-    wanted = (target.stops - target.starts)[wanters].prod(axis=1).sum()
-    return int(wanted - np.maximum(high - low, 0).prod(axis=1).sum())
+    lacking = 0
+    for want in target.parts:
+        wanters = distinct(want)
+        lacking += (want.stops - want.starts)[wanters].prod(axis=1).sum()
+        for have in source.parts:
+            holders = distinct(have)
+            i, j = join(group[holders], group[wanters])
+            low = np.maximum(have.starts[holders[i]], want.starts[wanters[j]])
+            high = np.minimum(have.stops[holders[i]], want.stops[wanters[j]])
+            lacking -= np.maximum(high - low, 0).prod(axis=1).sum()
+    return int(lacking)

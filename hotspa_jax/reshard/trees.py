@@ -61,7 +61,7 @@ def reshard(tree: Tree, shardings: Any, *, donate: bool = False, host_of: HostOf
         for i, value in enumerate(values):
             if is_key(value) and leaves[i].is_planned:
                 results[i] = jax.random.wrap_key_data(results[i], dtype=value.dtype)
-    return structure.unflatten(results[i] for i in range(len(values)))
+    return jax.tree.unflatten(structure, [results[i] for i in range(len(values))])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import itertools
 from collections.abc import Callable, Iterator
 
 from rich import box
@@ -20,17 +21,22 @@ RECENT_STEPS = 20
 
 def route_table(route: Route) -> Table:
     """The buckets in the order that they run, each with the bytes of the switch into it."""
-    several_hosts = any(route.hosts)
-    headers = ["order", "lengths", "row", "dp", "tp", "pp", "remat", "switch moves"] + ["between hosts"] * several_hosts
-    table = Table(*(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
-    rows = []
-    for order, bucket in enumerate(route.stops, start=1):
-        shortest = 1 + max((b.max_len for b in route.stops if b.max_len < bucket.max_len), default=0)
-        s = bucket.strategy
-        rows.append([order, f"{shortest:,}-{bucket.max_len:,}", f"{bucket.row_tokens:,}", s.dp, s.tp, s.pp, s.remat])
-    for row, plan in zip([*rows, ["update", *[""] * 6]], route.plans(), strict=True):
-        moved = [decimal(plan.bytes_received)] + [decimal(plan.bytes_between_hosts)] * several_hosts
-        table.add_row(*map(str, row), *moved)
+    buckets, several_hosts = list(route.stops), any(route.hosts)
+    shortest = [1 + max((b.max_len for b in buckets if b.max_len < bucket.max_len), default=0) for bucket in buckets]
+    plans = route.plans()
+    columns = {
+        "order": [*map(str, range(1, len(buckets) + 1)), "update"],
+        "lengths": [f"{low:,}-{bucket.max_len:,}" for low, bucket in zip(shortest, buckets, strict=True)],
+        "row": [f"{bucket.row_tokens:,}" for bucket in buckets],
+        "strategy": [str(bucket.strategy) for bucket in buckets],
+        "remat": [bucket.strategy.remat for bucket in buckets],
+        "switch in": [decimal(plan.bytes_received) for plan in plans],
+    }
+    if several_hosts:
+        columns["between hosts"] = [decimal(plan.bytes_between_hosts) for plan in plans]
+    table = Table(*(Column(header, justify="right") for header in columns), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in itertools.zip_longest(*columns.values(), fillvalue=""):
+        table.add_row(*row)
     return table
 
 

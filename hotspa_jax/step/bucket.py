@@ -3,21 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.layouts import working_layout
 from hotspa_jax.meshes.placement import Placement, axis_names
 from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.model.context import Context, trading_axes
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
+from hotspa_jax.model.parallel import Parallel
 from hotspa_jax.reshard.buffers import abstract_buffers
-from hotspa_jax.step.schedule import run_rows
+from hotspa_jax.reshard.transfers import Hosts
+from hotspa_jax.step.pipeline import run_rows
 from hotspa_jax.step.stage import Stage
 
 
@@ -25,7 +29,7 @@ class Call(NamedTuple):
     """The rows of one call of a bucket's program."""
 
     blocks: dict[int, np.ndarray]  # [capacity, 3, row_tokens] for each replica that this process takes part in
-    counts: np.ndarray  # [dp]: how many rows each replica has
+    counts: np.ndarray  # [replicas]: how many rows each replica has
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +40,12 @@ class BucketProgram:
     bucket: Bucket
     placement: Placement
     mesh: Mesh
+    gloo_hosts: Hosts | None  # each device's host, where the devices are CPUs
     capacity: int  # rows a replica can take in one call; how many it does take is a run-time value
 
     @property
     def rows_like(self) -> jax.ShapeDtypeStruct:
-        shape = self.bucket.strategy.dp, self.capacity, 3, self.bucket.row_tokens
+        shape = self.placement.size(self.placement.replicas), self.capacity, 3, self.bucket.row_tokens
         return jax.ShapeDtypeStruct(shape, np.int32, sharding=NamedSharding(self.mesh, self._by_replica))
 
     @property
@@ -50,12 +55,16 @@ class BucketProgram:
     @functools.cached_property
     def local_replicas(self) -> list[int]:
         local = [device.process_index == jax.process_index() for device in self.mesh.devices.flat]
-        return np.unique(self.placement.ranks(self.placement.dp)[local]).tolist()
+        return np.unique(self.placement.ranks(self.placement.replicas)[local]).tolist()
 
     def upload(self, call: Call) -> tuple[Array, Array]:
         rows, counts = self.rows_like, self.counts_like
+
+        def block(index: Any) -> np.ndarray:
+            return call.blocks[index[0].start or 0][None]
+
         return (
-            jax.make_array_from_callback(rows.shape, rows.sharding, lambda i: call.blocks[i[0].start or 0][None]),
+            jax.make_array_from_callback(rows.shape, rows.sharding, block),
             jax.make_array_from_callback(counts.shape, counts.sharding, lambda _: call.counts),
         )
 
@@ -82,14 +91,19 @@ class BucketProgram:
     def _run(
         self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array
     ) -> tuple[Weights, Array]:
-        replica = lax.axis_index(axis_names(self.placement.dp)) if self.placement.dp else 0
-        stage = Stage(self.model, self.placement, self.bucket.strategy.remat, self.kernel, weights, rows[0])
-        state = run_rows(stage, self.placement, counts[replica], counts.max(), stage.start(gradient, loss))
+        model, strategy, placement = self.model, self.bucket.strategy, self.placement
+        group = functools.partial(Group.of, placement=placement, hosts=self.gloo_hosts)
+        heads = model.num_attention_heads // strategy.tp, max(model.kv_heads // strategy.tp, 1)
+        trading = trading_axes([placement.factors[axis] for axis in placement.cp], *heads)
+        context = Context(group(placement.cp[:trading]), group(placement.cp[trading:]))
+        parallel = Parallel(self.kernel, group(placement.tp), context)
+        stage = Stage(model, strategy, parallel, group(placement.fsdp), group(placement.pp).rank, weights, rows[0])
+        state = run_rows(stage, placement, counts[group(placement.replicas).rank], counts.max(), gradient, loss)
         return state.gradient, state.loss
 
     @property
     def _by_replica(self) -> P:
-        return P(axis_names(self.placement.dp) or None)
+        return P(axis_names(self.placement.replicas) or None)
 
     @property
     def _sums_like(self) -> tuple[Mapping[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:

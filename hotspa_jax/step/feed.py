@@ -1,6 +1,7 @@
 """Prepares a batch on the host, ahead of its step: dispatches it, and reads this process's documents."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from hotspa_jax.config import DataConfig
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import Corpus
-from hotspa_jax.data.dispatch import Assignment, dispatch
+from hotspa_jax.data.dispatch import POLICIES, Assignment, Dispatch
 from hotspa_jax.data.packing import write_row
 from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.planner.costs import CostModel, useful_flops
 from hotspa_jax.step.bucket import BucketProgram, Call
 
 TOKENS_PER_CALL = 2**20  # for each replica: 12 MiB to upload, whether it is filled or not
@@ -24,7 +26,8 @@ class Work:
     end: int  # the data position after it
     tokens: int
     targets: int
-    assignments: dict[Bucket, Assignment]
+    flops: float  # the useful ones
+    assignments: Dispatch
     calls: dict[Bucket, list[Call]]
 
     def metrics(self) -> dict[str, Any]:
@@ -41,13 +44,16 @@ def capacity(bucket: Bucket, data: DataConfig) -> int:
     """Rows for each replica that one call can take. Each further call fills and drains a pipeline again."""
     # Packing leaves at most one row half empty.
     most_rows = data.batch_documents or 2 * (data.batch_tokens or 0) // bucket.row_tokens + 1
+    shares = bucket.strategy.shares
     worthwhile = max(TOKENS_PER_CALL // bucket.row_tokens, 32 * (bucket.strategy.pp - 1), 1)
-    return min(-(-most_rows // bucket.strategy.dp), worthwhile)
+    return min(math.ceil(most_rows * max(shares) / sum(shares) / bucket.strategy.fsdp), worthwhile)
 
 
-def prepare(batch: Batch, corpus: Corpus, programs: Mapping[Bucket, BucketProgram]) -> Work:
+def prepare(
+    batch: Batch, corpus: Corpus, policy: str, costs: CostModel, programs: Mapping[Bucket, BucketProgram]
+) -> Work:
     lengths = corpus.lengths[batch.numbers]
-    assignments = dispatch(lengths, sorted(programs, key=lambda bucket: bucket.max_len))
+    assignments = POLICIES[policy](lengths, costs)
     own = [
         index
         for bucket, part in assignments.items()
@@ -57,7 +63,8 @@ def prepare(batch: Batch, corpus: Corpus, programs: Mapping[Bucket, BucketProgra
     ]
     documents = dict(zip(own, corpus.read(batch.numbers[own]), strict=True))
     calls = {bucket: _calls(programs[bucket], part, documents) for bucket, part in assignments.items()}
-    return Work(batch.end, int(lengths.sum()), int((lengths - 1).sum()), assignments, calls)
+    flops = useful_flops(costs.model, lengths)
+    return Work(batch.end, int(lengths.sum()), int((lengths - 1).sum()), flops, assignments, calls)
 
 
 def _calls(program: BucketProgram, part: Assignment, documents: Mapping[int, np.ndarray]) -> list[Call]:

@@ -11,16 +11,20 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from hotspa_jax.config import DataConfig
+from hotspa_jax.data.batches import Batch
+from hotspa_jax.data.corpus import Corpus
 from hotspa_jax.meshes.layouts import home_layout, home_spec
 from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.meshes.route import FP32, Moves, choose_route
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
+from hotspa_jax.planner.costs import CostModel
+from hotspa_jax.planner.machines import machine_for
 from hotspa_jax.reshard.buffers import abstract_buffers, flat_mesh, view_as
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.step.bucket import BucketProgram, Call
-from hotspa_jax.step.feed import capacity
+from hotspa_jax.step.feed import Work, capacity, prepare
 
 MIN_CHUNK_BYTES = 64 * 2**20  # below this, memory is no reason to compile a switch in several parts
 HOME = None
@@ -58,8 +62,10 @@ class HotStep:
             name: abstract_buffers(home_layout(w, route.home).buffer_shape, FP32, self._flat_mesh)
             for name, w in specs.items()
         }
+        gloo = hosts if devices[0].platform == "cpu" else None
+        self.costs = CostModel(model, route, machine_for(devices[0].platform, devices[0].device_kind))
         self.programs = {
-            bucket: BucketProgram(model, dtype, kernel, bucket, placement, self.mesh, capacity(bucket, data))
+            bucket: BucketProgram(model, dtype, kernel, bucket, placement, self.mesh, gloo, capacity(bucket, data))
             for bucket, placement in route.stops.items()
         }
         self.switches: dict[tuple[Bucket | None, Bucket | None], Switch[tuple[str, str]]] = {}
@@ -79,6 +85,10 @@ class HotStep:
             self._zeros = {bucket: p.trace_zeros().lower().compile() for bucket, p in self.programs.items()}
             self.switches = {leg: Switch(moves[leg], self._flat_mesh, route.hosts, MIN_CHUNK_BYTES) for leg in moves}
             self.steps = {bucket: step.result() for bucket, step in steps.items()}
+
+    def prepare(self, batch: Batch, corpus: Corpus, policy: str) -> Work:
+        """The host's part of a step, which runs while the devices are busy with the one before."""
+        return prepare(batch, corpus, policy, self.costs, self.programs)
 
     def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]]) -> Sums:
         """Only `buffers` refers to the working weights and the gradient, so each switch frees them as it goes."""

@@ -17,7 +17,8 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
     def schedule(count: ArrayLike) -> ArrayLike:
         step, peak = jnp.asarray(count) + 1, max(config.warmup_steps, 1)
         done = jnp.clip((step - peak) / max(steps - peak, 1), 0, 1)
-        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + jnp.cos(math.pi * done)) / 2}[config.schedule]
+        curves = {"constant": jnp.ones(()), "linear": 1 - done, "cosine": (1 + jnp.cos(math.pi * done)) / 2}
+        left = curves[config.schedule]
         return jnp.where(step < peak, config.lr * step / peak, config.lr * left + config.min_lr * (1 - left))
 
     return schedule

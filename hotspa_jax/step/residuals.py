@@ -37,4 +37,4 @@ class SplitLayer:
     def backward(self, weights: Weights, saved: list[Array], row: Row, dy: Array) -> tuple[Weights, Array]:
         """The gradients of the weights and of x."""
         values = jax.tree.leaves((weights, row)) + saved
-        return self._structure.unflatten([values[place] for place in self._places])(dy)
+        return jax.tree.unflatten(self._structure, [values[place] for place in self._places])(dy)

@@ -1,25 +1,35 @@
-"""One device's work on one row: its stage's layers, and the embedding or the loss at a pipeline's ends."""
+"""One device's work on one row: a chunk of layers, and the embedding or the loss at a pipeline's ends."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from hotspa_jax.meshes.layouts import split_bounds
-from hotspa_jax.meshes.placement import Placement, axis_names
-from hotspa_jax.model.decoder import EMBEDDING, Architecture, Weights, assemble
-from hotspa_jax.model.parallel import Row, Shards
+from hotspa_jax.meshes.groups import Group
+from hotspa_jax.meshes.strategy import Strategy
+from hotspa_jax.model.decoder import EMBEDDING, Architecture, Weights, assemble, weight_specs
+from hotspa_jax.model.parallel import Parallel, Row
 from hotspa_jax.model.vocabulary import Vocabulary
 from hotspa_jax.step.residuals import SplitLayer
+from hotspa_jax.step.sharded import Sharded
+
+Index = Array | int
 
 
 class State(NamedTuple):
-    x: Array  # [tokens/tp, hidden]: the activation after a forward pass, its gradient after a backward one
-    saved: list[Array]  # each [rows in flight, layers/pp, ...]
+    x: Array  # [tokens/cp/tp, hidden]: the activation after a forward pass, its gradient after a backward one
+    saved: list[Array]  # each [slots, layers of a chunk, ...]
     gradient: Weights  # fp32, unreduced
     loss: Array  # a sum over targets; all devices' add up to the total
+
+
+class Pass(NamedTuple):
+    row: Index
+    chunk: Index = 0  # which of this stage's chunks of layers
+    slot: Index = 0  # where its residuals wait for the backward pass
 
 
 def when(condition: Array | bool, change: Callable[[State], State], state: State) -> State:
@@ -29,7 +39,7 @@ def when(condition: Array | bool, change: Callable[[State], State], state: State
     """
     if isinstance(condition, bool):
         return change(state) if condition else state
-    return lax.while_loop(lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, state))[1]
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool(False), change(c[1])), (condition, state))[1]
 
 
 class Stage:
@@ -38,85 +48,97 @@ class Stage:
     def __init__(
         self,
         model: Architecture,
-        placement: Placement,
-        remat: str,
-        kernel: str,
+        strategy: Strategy,
+        parallel: Parallel,
+        fsdp: Group,
+        stage: Index,
         weights: Weights,
         rows: Array,
     ) -> None:
-        self.model, self.kernel, self.weights, self.rows = model, kernel, weights, rows
-        self.shards = Shards(axis_names(placement.tp))
-        self.vocabulary = Vocabulary(model.vocab_size, self.shards)
-        self.stages = placement.size(placement.pp)
-        self.index: Array | int = lax.axis_index(axis_names(placement.pp)) if placement.pp else 0
-        self.is_first, self.is_last = self.index == 0, self.index == self.stages - 1
-        self.layers: Array | int = model.num_hidden_layers // self.stages
-        if model.num_hidden_layers % self.stages:
-            self.layers = jnp.diff(split_bounds(model.num_hidden_layers, self.stages))[self.index]
-
-        self._x = jnp.zeros((rows.shape[2] // self.shards.count, model.hidden_size), weights[EMBEDDING].dtype)
+        self.model, self.parallel, self.stage, self.weights, self.rows = model, parallel, stage, weights, rows
+        self.chunks = np.array(strategy.chunks)
+        self.vocabulary = Vocabulary(model.vocab_size, parallel.shards)
+        self.sharded = Sharded(fsdp, weight_specs(model), model.hidden_size)
+        self._x = jnp.zeros((rows.shape[2] // strategy.cp // strategy.tp, model.hidden_size), weights[EMBEDDING].dtype)
         self.layer = SplitLayer(
             lambda weights, x, row: assemble(model, weights, "layers")(x, row),
-            remat,
-            *(self._layer_weights(0), self._x, self._row(0)),
+            strategy.remat,
+            *(jax.eval_shape(self._layer_weights, 0), self._x, jax.eval_shape(self._row, Pass(0))),
         )
 
-    def start(self, gradient: Weights, loss: Array) -> State:
-        """Under 1F1B no stage has more rows in flight than there are stages, however many rows run."""
-        slots = self.stages, -(-self.model.num_hidden_layers // self.stages)
-        return State(self._x, [jnp.zeros(slots + s.shape, s.dtype) for s in self.layer.saved_like], gradient, loss)
+    def start(self, gradient: Weights, loss: Array, slots: int) -> State:
+        saved = [jnp.zeros((slots, self.chunks.max(), *s.shape), s.dtype) for s in self.layer.saved_like]
+        return State(self._x, saved, gradient, loss)
 
-    def forward(self, number: Array, state: State) -> State:
-        """Run row `number` forward. The last stage goes on through the loss, and ends with its gradient."""
-        (tokens, targets, _), row = self.rows[number], self._row(number)
+    def is_first(self, work: Pass) -> Array | bool:
+        return (self.stage == 0) & (work.chunk == 0)
+
+    def is_last(self, work: Pass) -> Array | bool:
+        return (self.stage == self.chunks.shape[1] - 1) & (work.chunk == len(self.chunks) - 1)
+
+    def forward(self, work: Pass, state: State) -> State:
+        """The model's last chunk goes on through the loss, and ends with that one's gradient in x."""
+        row, (offset, layers) = self._row(work), self._layers(work)
 
         def embed(state: State) -> State:
-            return state._replace(x=self.vocabulary.embed(self.weights[EMBEDDING], tokens))
+            return state._replace(x=self.vocabulary.embed(self._whole(EMBEDDING)[EMBEDDING], self._own(work, 0)))
 
-        def layer(index: Array, state: State) -> State:
-            x, new = self.layer.forward(self._layer_weights(index), state.x, row)
-            saved = [
-                _put(ring, value, number % self.stages, index) for ring, value in zip(state.saved, new, strict=True)
-            ]
-            return state._replace(x=x, saved=saved)
+        def layer(n: Array, state: State) -> State:
+            x, new = self.layer.forward(self._layer_weights(offset + n), state.x, row)
+            return state._replace(x=x, saved=[_put(*pair, work.slot, n) for pair in zip(state.saved, new, strict=True)])
 
-        state = lax.fori_loop(0, self.layers, layer, when(self.is_first, embed, state))
-        return when(self.is_last, lambda state: self._loss(targets, state), state)
+        state = lax.fori_loop(0, layers, layer, when(self.is_first(work), embed, state))
+        return when(self.is_last(work), lambda state: self._loss(self._own(work, 1), state), state)
 
-    def backward(self, number: Array, state: State) -> State:
-        """Run row `number` backward, adding each layer's gradient as it comes, so that no second one exists."""
-        tokens, row = self.rows[number, 0], self._row(number)
+    def backward(self, work: Pass, state: State) -> State:
+        """Each layer's gradient is added as it comes, so that no second gradient ever exists."""
+        row, (offset, layers) = self._row(work), self._layers(work)
 
         def layer(done: Array, state: State) -> State:
-            index = self.layers - 1 - done
-            saved = [ring[number % self.stages, index] for ring in state.saved]
+            n = layers - 1 - done
+            saved, index = [ring[work.slot, n] for ring in state.saved], offset + n
             new, dx = self.layer.backward(self._layer_weights(index), saved, row, state.x)
-            sums = {name: _put(state.gradient[name], state.gradient[name][index] + new[name], index) for name in new}
-            return state._replace(x=dx, gradient=state.gradient | sums)
+            old = state.gradient
+            sums = {name: _put(old[name], old[name][index] + g, index) for name, g in self.sharded.reduce(new).items()}
+            return state._replace(x=dx, gradient=old | sums)
 
         def embed(state: State) -> State:
-            table = self.vocabulary.embed_backward(state.gradient[EMBEDDING], tokens, state.x)
-            return state._replace(gradient=state.gradient | {EMBEDDING: table})
+            old = state.gradient[EMBEDDING]
+            table = self.vocabulary.embed_backward(self.sharded.open(old), self._own(work, 0), state.x)
+            return state._replace(gradient=state.gradient | {EMBEDDING: self.sharded.close(EMBEDDING, old, table)})
 
-        return when(self.is_first, embed, lax.fori_loop(0, self.layers, layer, state))
+        return when(self.is_first(work), embed, lax.fori_loop(0, layers, layer, state))
 
     def _loss(self, targets: Array, state: State) -> State:
-        head, norm = (
-            self.model.head,
-            {name: w for name, w in self.weights.items() if name.startswith("norm.")},
-        )
-        x, pullback = jax.vjp(lambda weights, x: assemble(self.model, weights, "norm")(x), norm, state.x)
-        loss, dx, table = self.vocabulary.loss_and_backward(self.weights[head], state.gradient[head], x, targets)
+        head, old = self.model.head, state.gradient
+        x, pullback = jax.vjp(lambda w, x: assemble(self.model, w, "norm")(x), self._whole("norm."), state.x)
+        table, accumulator = self._whole(head)[head], self.sharded.open(old[head])
+        loss, dx, accumulator = self.vocabulary.loss_and_backward(table, accumulator, x, targets)
         new, dx = pullback(dx)
-        gradient = state.gradient | {name: state.gradient[name] + new[name] for name in new} | {head: table}
-        return State(dx, state.saved, gradient, state.loss + jnp.where(self.shards.rank == 0, loss, 0))
+        sums = {name: old[name] + g for name, g in self.sharded.reduce(new).items()}
+        sums[head] = self.sharded.close(head, old[head], accumulator)
+        return State(dx, state.saved, old | sums, state.loss + jnp.where(self.parallel.shards.rank == 0, loss, 0))
 
-    def _row(self, number: Array | int) -> Row:
-        return self.model.row(self.rows[number, 2], self.shards, self.kernel)
+    def _layers(self, work: Pass) -> tuple[Index, Index]:
+        """Where the chunk starts among this device's layers, and how many it has."""
+        if (self.chunks == self.chunks[0, 0]).all():  # a count known when compiling spares a GPU a check at each layer
+            return work.chunk * int(self.chunks[0, 0]), int(self.chunks[0, 0])
+        offsets = jnp.asarray(self.chunks.cumsum(axis=0) - self.chunks, jnp.int32)
+        return offsets[work.chunk, self.stage], jnp.asarray(self.chunks, jnp.int32)[work.chunk, self.stage]
 
-    def _layer_weights(self, index: Array | int) -> Weights:
-        return {name: weight[index] for name, weight in self.weights.items() if name.startswith("layers.")}
+    def _row(self, work: Pass) -> Row:
+        return self.model.row(self.rows[work.row, 2], self.parallel)
+
+    def _own(self, work: Pass, field: int) -> Array:
+        return self.parallel.context.own(self.rows[work.row, field])
+
+    def _whole(self, prefix: str) -> Weights:
+        return self.sharded.gather({name: w for name, w in self.weights.items() if name.startswith(prefix)})
+
+    def _layer_weights(self, index: Index) -> Weights:
+        return self.sharded.gather({name: w[index] for name, w in self.weights.items() if name.startswith("layers.")})
 
 
-def _put(stack: Array, value: Array, *index: Array) -> Array:
-    return lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
+def _put(stack: Array, value: Array, *index: Index) -> Array:
+    corner = (*index, *[0] * value.ndim)
+    return lax.dynamic_update_slice(stack, value[(None,) * len(index)], corner, allow_negative_indices=False)

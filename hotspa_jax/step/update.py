@@ -18,7 +18,7 @@ from hotspa_jax.reshard.buffers import abstract_buffers
 class TrainState(NamedTuple):
     """Global fp32 arrays with their true shapes. Nothing here knows of strategies."""
 
-    weights: Weights
+    weights: dict[str, Any]  # arrays, or their descriptions or shardings
     optimizer: Any
 
 

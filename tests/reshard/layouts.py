@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from hotspa_jax.primes import prime_factors
-from hotspa_jax.reshard.layout import Layout
+from hotspa_jax.reshard.layout import Boxes, Layout
 
 
 @st.composite
@@ -16,13 +16,17 @@ def layouts(draw, shape, devices):
     for prime in prime_factors(devices):
         parts[draw(st.integers(0, len(shape)))] *= prime
     place = np.unravel_index(np.array(draw(st.permutations(range(devices)) | st.just(range(devices)))), parts)
-    starts, stops = np.zeros((2, devices, len(shape)), int)
-    even = draw(st.booleans())
+    chunks = draw(st.sampled_from([1, 1, 2]))  # dimension 0 may be dealt round the devices twice
+    even, holders = draw(st.booleans()), place[-1] < draw(st.sampled_from([1, devices, devices]))
+    starts, stops = np.zeros((2, chunks, devices, len(shape)), int)
     for dim, extent in enumerate(shape):
-        cuts = st.lists(st.integers(0, extent), min_size=parts[dim] - 1, max_size=parts[dim] - 1)
-        bounds = np.linspace(0, extent, parts[dim] + 1, dtype=int) if even else [0, *sorted(draw(cuts)), extent]
-        starts[:, dim], stops[:, dim] = np.take(bounds, place[dim]), np.take(bounds, place[dim] + 1)
-    return Layout(shape, starts, stops).held_by(place[-1] < draw(st.sampled_from([1, devices, devices])))
+        laps = np.arange(chunks)[:, None] * (dim == 0)
+        count = parts[dim] * (chunks if dim == 0 else 1)
+        cuts = st.lists(st.integers(0, extent), min_size=count - 1, max_size=count - 1)
+        bounds = np.linspace(0, extent, count + 1, dtype=int) if even else [0, *sorted(draw(cuts)), extent]
+        index = laps * parts[dim] + place[dim]
+        starts[..., dim], stops[..., dim] = np.take(bounds, index), np.take(bounds, index + 1)
+    return Layout(shape, *(Boxes(*part).held_by(holders) for part in zip(starts, stops, strict=True)))
 
 
 @st.composite
@@ -36,28 +40,34 @@ def cases(draw, device_counts):
 
 
 def boxes(layout):
-    return [tuple(map(slice, start, stop)) for start, stop in zip(layout.starts, layout.stops, strict=True)]
+    """Each box as its device, its slices of the tensor, and its slices of the device's buffer."""
+    for device in range(len(layout.parts[0].starts)):
+        filled = 0
+        for part in layout.parts:
+            start, stop = part.starts[device], part.stops[device]
+            inside = slice(filled, filled := filled + stop[0] - start[0]), *map(slice, (stop - start)[1:])
+            yield device, tuple(map(slice, start, stop)), inside
 
 
 def holdings(layout):
     """[devices, elements]: whether a device holds an element."""
-    held = np.zeros((len(layout.starts), *layout.shape), bool)
-    for device, box in enumerate(boxes(layout)):
+    held = np.zeros((len(layout.parts[0].starts), *layout.shape), bool)
+    for device, box, _ in boxes(layout):
         held[device][box] = True
     return held.reshape(len(held), math.prod(layout.shape))
 
 
 def to_buffers(tensors, layout):
-    """Device d's box of tensors[d], at the origin of its buffer."""
+    """Device d's boxes of tensors[d], in its buffer."""
     buffers = np.zeros((len(tensors), *layout.buffer_shape), tensors[0].dtype)
-    for buffer, tensor, box in zip(buffers, tensors, boxes(layout), strict=True):
-        buffer[tuple(map(slice, tensor[box].shape))] = tensor[box]
+    for device, box, inside in boxes(layout):
+        buffers[device][inside] = tensors[device][box]
     return buffers
 
 
 def total(buffers, layout):
     """The tensor that buffers of partial sums add up to."""
     tensor = np.zeros(layout.shape, buffers.dtype)
-    for buffer, box in zip(buffers, boxes(layout), strict=True):
-        tensor[box] += buffer[tuple(map(slice, tensor[box].shape))]
+    for device, box, inside in boxes(layout):
+        tensor[box] += buffers[device][inside]
     return tensor

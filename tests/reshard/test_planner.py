@@ -1,8 +1,10 @@
+import itertools
+
 import jax
 import numpy as np
 from hypothesis import given, settings
 
-from hotspa_jax.reshard.layout import Layout
+from hotspa_jax.reshard.layout import Boxes, Layout
 from hotspa_jax.reshard.messages import find_messages
 from hotspa_jax.reshard.plans import Move, Plan
 from hotspa_jax.reshard.transfers import Leg, count_lacking, find_transfers
@@ -11,10 +13,10 @@ from tests.reshard.layouts import cases, holdings
 BYTE = np.dtype(np.uint8)
 
 
-def rows(parts_of_device, parts, extent=64):
+def rows(parts_of_device, parts, extent=64, holders=True):
     step = extent // parts
     starts = np.array(parts_of_device)[:, None] * step
-    return Layout((extent,), starts, starts + step)
+    return Layout((extent,), Boxes(starts, starts + step).held_by(np.broadcast_to(holders, len(starts))))
 
 
 @settings(max_examples=300)
@@ -38,7 +40,8 @@ def test_no_device_sends_what_it_does_not_hold_yet(case):
     source, target, hosts = case
     have = holdings(source).reshape(-1, *source.shape)
     arrived = np.zeros(have.shape, int)
-    for leg, transfers in find_transfers(source, target, hosts).items():
+    legs = [find_transfers(*parts, hosts).items() for parts in itertools.product(source.parts, target.parts)]
+    for leg, transfers in itertools.chain(*legs):
         readable = arrived > 0 if leg is Leg.FORWARD else have
         for sender, receiver, start, shape in zip(*transfers, strict=True):
             box = tuple(map(slice, start, start + shape))
@@ -80,7 +83,7 @@ def test_a_box_that_a_whole_host_wants_crosses_in_equal_shares():
 def test_copies_share_the_sending_where_ranks_do_not_match():
     # Devices 2 and 3 are each the first holder of their quarter, so both match device 0 and not device 1.
     source = rows([0, 0, 1, 2, 3, 1, 2, 3], 4, extent=8)
-    target = rows([0] * 8, 1, extent=8).held_by(np.isin(np.arange(8), [2, 3]))
+    target = rows([0] * 8, 1, extent=8, holders=np.isin(np.arange(8), [2, 3]))
     sent = Move(source, target, BYTE).traffic((0,) * 8)[:2].sum(axis=1)
     assert sent.tolist() == [2, 2]
 

@@ -1,0 +1,74 @@
+"""Context parallelism: a row's tokens are split over devices, which meet only in attention.
+
+There are two ways to meet, and a degree may be part one and part the other. Devices trade their tokens
+for a share of the heads, which balances any row but cannot pass the count of key-value heads. Or they
+gather all keys and values, each with queries dealt in zigzag so that the causal mask costs all the same.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hotspa_jax.meshes.groups import Group
+
+STRIPE = 128  # the kernels' block: narrower stripes would be skipped less
+
+
+def traffic(heads: int, kv_heads: int, trading: int, gathering: int) -> float:
+    """Heads received by a device for each token of the row, over a layer's forward and backward pass."""
+    trades = 2 * 2 * (heads + kv_heads) * (trading - 1) / trading / (trading * gathering)
+    gathers = 3 * 2 * kv_heads / trading * (gathering - 1) / gathering  # the backward pass gathers again
+    return trades + gathers
+
+
+def trading_axes(factors: list[int], heads: int, kv_heads: int) -> int:
+    """How many of the degree's first factors should trade, for the least traffic. Heads are a tensor shard's."""
+    degrees = {n: math.prod(factors[:n]) for n in range(len(factors) + 1)}
+    usable = [n for n, degree in degrees.items() if kv_heads % degree == 0]
+    return min(usable, key=lambda n: traffic(heads, kv_heads, degrees[n], math.prod(factors[n:])))
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    trading: Group = dataclasses.field(default_factory=Group)
+    gathering: Group = dataclasses.field(default_factory=Group)
+
+    def queries(self, x: Array) -> Array:
+        """[tokens] -> [tokens/gathering]: the tokens for which this device computes attention."""
+        size, rank = self.gathering.size, self.gathering.rank
+        if size == 1:
+            return x
+        stripes = x.reshape(self._laps(len(x)), 2 * size, -1)
+        return jnp.stack([stripes[:, rank], stripes[:, 2 * size - 1 - rank]], axis=1).reshape(-1)
+
+    def own(self, x: Array) -> Array:
+        """[tokens] -> [tokens/cp]: the tokens for which this device computes all else."""
+        return lax.dynamic_index_in_dim(self.queries(x).reshape(self.trading.size, -1), self.trading.rank, 0, False)
+
+    def to_heads(self, *parts: Array) -> list[Array]:
+        """Each [tokens/cp, heads, head_dim] -> [tokens/gathering, heads/trading, head_dim], in one message."""
+        if self.trading.size == 1:
+            return list(parts)
+        shares = [x.reshape(len(x), self.trading.size, -1, x.shape[2]) for x in parts]
+        traded = self.trading.trade(jnp.concatenate(shares, axis=2), split=1, join=0)[:, 0]
+        return jnp.split(traded, [sum(x.shape[2] for x in shares[:n]) for n in range(1, len(parts))], axis=1)
+
+    def to_tokens(self, x: Array) -> Array:
+        """[tokens/gathering, heads/trading, head_dim] -> [tokens/cp, heads, head_dim]"""
+        return self.trading.trade(x, split=0, join=1)
+
+    def whole(self, x: Array) -> Array:
+        """[tokens/gathering, ...] -> [tokens, ...], in the row's order."""
+        size = self.gathering.size
+        if size == 1:
+            return x
+        stripes = self.gathering.gather(x).reshape(size, self._laps(size * len(x)), 2, -1, *x.shape[1:])
+        there_and_back = jnp.concatenate([stripes[:, :, 0], stripes[::-1, :, 1]])
+        return there_and_back.swapaxes(0, 1).reshape(-1, *x.shape[1:])
+
+    def _laps(self, tokens: int) -> int:
+        """One lap balances one long document. Many short laps balance any packing of the row."""
+        laps, rest = divmod(tokens, 2 * self.gathering.size * STRIPE)
+        return 1 if rest else laps

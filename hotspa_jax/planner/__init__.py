@@ -1,0 +1,1 @@
+"""Predicts what work costs. Needs no devices."""

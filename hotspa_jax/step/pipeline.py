@@ -1,0 +1,60 @@
+"""Runs a replica's rows: one after another, or through a pipeline by its timetable."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hotspa_jax.meshes.placement import Placement, axis_names
+from hotspa_jax.model.decoder import Weights
+from hotspa_jax.step.stage import Pass, Stage, State, when
+from hotspa_jax.step.timetable import BACKWARD, FORWARD, IDLE, timetable
+
+Inboxes = tuple[Array, Array]  # the input of the next forward pass, and of the next backward pass
+
+
+def run_rows(
+    stage: Stage, placement: Placement, rows: Array, most_rows: Array, gradient: Weights, loss: Array
+) -> State:
+    """Run this replica's `rows` rows. `most_rows` is the largest count of any replica."""
+    if not placement.pp:
+
+        def one_row(row: Array, state: State) -> State:
+            return stage.backward(Pass(row), stage.forward(Pass(row), state))
+
+        return lax.fori_loop(0, rows, one_row, stage.start(gradient, loss, slots=1))
+
+    table = timetable(placement.size(placement.pp), len(placement.chunks), len(stage.rows))
+    deliveries = [functools.partial(_deliver, placement, links) for links in table.links]
+
+    def tick(now: Array, carry: tuple[State, Inboxes]) -> tuple[State, Inboxes]:
+        state, (activation, cotangent) = carry
+        direction, row, chunk, slot = jnp.asarray(table.passes)[now, stage.stage]
+        direction, work = jnp.where(row < rows, direction, IDLE), Pass(row, chunk, slot)
+        state = state._replace(x=jnp.where(direction == FORWARD, activation, cotangent))
+        state = when(direction == FORWARD, functools.partial(stage.forward, work), state)
+        state = when(direction == BACKWARD, functools.partial(stage.backward, work), state)
+        cotangent = jnp.where((direction == FORWARD) & stage.is_last(work), state.x, cotangent)
+        # Every device takes the same branch, for as many ticks: on CPUs a ppermute waits for all of them.
+        return state, lax.switch(now % 2, deliveries, state.x, (activation, cotangent))
+
+    state = stage.start(gradient, loss, table.slots)
+    return lax.fori_loop(0, jnp.asarray(table.ticks)[most_rows], tick, (state, (state.x, state.x)))[0]
+
+
+def _deliver(placement: Placement, links: Sequence[tuple[int, int, int]], x: Array, inboxes: Inboxes) -> Inboxes:
+    """Send x along each link of every pipeline, into the inbox of the link's direction."""
+    if not links:
+        return inboxes
+    others = placement.replicas + placement.cp + placement.tp
+    pipelines = np.lexsort((placement.ranks(placement.pp), placement.ranks(others))).reshape(placement.size(others), -1)
+    senders, receivers, directions = np.transpose(links)
+    inbox_of = np.full(pipelines.size, IDLE, np.int32)
+    inbox_of[pipelines[:, receivers]] = directions
+    every_axis = axis_names(range(len(placement.factors)))
+    pairs = np.stack([pipelines[:, senders].ravel(), pipelines[:, receivers].ravel()], axis=1)
+    arrived = lax.ppermute(x, every_axis, pairs.tolist())
+    inbox = jnp.asarray(inbox_of)[lax.axis_index(every_axis)]
+    return jnp.where(inbox == FORWARD, arrived, inboxes[0]), jnp.where(inbox == BACKWARD, arrived, inboxes[1])

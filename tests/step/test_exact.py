@@ -1,0 +1,129 @@
+"""Strategies change the speed, never the result: from the real loader to the update, against a plain loop."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from hotspa_jax import Trainer
+from hotspa_jax.config import Config
+from hotspa_jax.model import context, vocabulary
+from hotspa_jax.step import feed
+
+# Nothing here divides: not the layers by the stages, the vocabulary or the MLP by tp, nor the hidden size by
+# fsdp 4. There are fewer key-value heads than tensor shards, and the embeddings are tied.
+AWKWARD = {
+    "vocab_size": 101,
+    "hidden_size": 30,
+    "intermediate_size": 37,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+    "tie_word_embeddings": True,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "sliding_window": 40,
+    "initializer_range": 0.3,
+}
+LENGTHS = [3, 61, 5, 1, 16, 17, 32, 33, 64, 2, 9, 24, 30, 50, 12, 7, 16, 15, 14, 13, 40, 31, 29, 58, 4, 6, 20]
+DOCUMENTS = [np.random.default_rng(n).integers(0, 101, length) for n, length in enumerate(LENGTHS)]
+
+CHAINS = {
+    "tensor and pipeline": (8, [{"tp": 2, "remat": "selective"}, {"pp": 4}, {"tp": 4, "pp": 2, "remat": "full"}]),
+    "context and fsdp": (
+        8,
+        [{"fsdp": 4, "cp": 2}, {"cp": 8}, {"tp": 2, "fsdp": 2, "pp": 2, "layers_per_stage": [1, 4]}],
+    ),
+    "six devices": (6, [{"replica_shares": [3, 1, 1, 1, 1, 2]}, {"tp": 6}, {"pp": 2, "cp": 3, "interleave": 2}]),
+}
+
+
+def trainer_for(folder, devices, buckets, documents=DOCUMENTS, **changes):
+    """With plain descent at a rate of 1, a step subtracts exactly the gradient."""
+    config = {
+        "output_dir": folder,
+        "steps": 100,
+        "precision": "fp32",
+        "cpu_devices": devices,
+        "dispatch": "by_length",
+        "model": AWKWARD,
+        "data": {"batch_documents": len(documents), "shuffle": False},
+        "buckets": buckets,
+    }
+    return Trainer(Config.parse(config | changes, "test"), optax.sgd(1.0), documents)
+
+
+def weights_of(model):
+    return {jax.tree_util.keystr(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(nnx.state(model))}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _alone(graph, state, tokens, counted):
+    def loss(state):
+        logits = nnx.merge(graph, state)(tokens)[:, :-1]
+        return (optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]) * counted).sum() / counted.sum()
+
+    return jax.value_and_grad(loss)(state)
+
+
+def each_document_alone(model, documents):
+    """The loss and gradient with a row for each document, on one device. Causality hides the padding."""
+    graph, state = nnx.split(model)
+    tokens = np.stack([np.pad(ids, (0, 64 - len(ids))) for ids in documents])
+    counted = np.arange(63) < np.array([len(ids) - 1 for ids in documents])[:, None]
+    loss, gradient = _alone(graph, jax.device_get(state), tokens, counted)
+    return float(loss), weights_of(nnx.merge(graph, gradient))
+
+
+def assert_step_is_exact(trainer, documents):
+    before = trainer.model
+    loss, gradient = each_document_alone(before, documents)
+    metrics = trainer.step()
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    assert metrics["targets"] == sum(len(ids) - 1 for ids in documents)
+    assert metrics["grad_norm"] == pytest.approx(float(optax.tree.norm(gradient)), rel=1e-4)
+    old, new = weights_of(before), weights_of(trainer.model)
+    for name, expected in gradient.items():
+        np.testing.assert_allclose(old[name] - new[name], expected, rtol=1e-3, atol=5e-6, err_msg=name)
+    return metrics
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
+    # At these sizes too: several loss chunks, several laps of zigzag, and several calls for a bucket.
+    monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
+    monkeypatch.setattr(context, "STRIPE", 2)
+    monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
+    devices, strategies = CHAINS[chain]
+    buckets = [{"max_len": bound, **strategy} for bound, strategy in zip((16, 32, 64), strategies, strict=True)]
+    metrics = assert_step_is_exact(trainer_for(tmp_path, devices, buckets), DOCUMENTS)
+    assert [bucket["documents"] for bucket in metrics["buckets"]] == [14, 7, 6]
+
+
+def test_empty_parts_add_nothing_and_new_buckets_change_nothing(tmp_path):
+    # One document of 5 tokens: idle replicas, an empty fsdp member, context shards of padding, an empty bucket.
+    documents = [DOCUMENTS[2]]
+    trainer = trainer_for(tmp_path, 8, [{"max_len": 4}, {"max_len": 64, "cp": 4, "fsdp": 2}], documents)
+    metrics = assert_step_is_exact(trainer, documents)
+    assert metrics["buckets"] == [{"max_len": 64, "documents": 1, "rows": 2}]
+    assert metrics["padding"] == pytest.approx(1 - 5 / 128)
+
+    trainer.set_buckets([{"max_len": 64, "tp": 2}])
+    assert assert_step_is_exact(trainer, documents)["buckets"] == [{"max_len": 64, "documents": 1, "rows": 1}]
+
+
+def test_random_weights_are_split_and_the_same_on_any_layout(tmp_path):
+    alone = trainer_for(tmp_path / "alone", 1, [{"max_len": 64}]).model
+    split = trainer_for(tmp_path / "split", 6, [{"max_len": 64, "tp": 2, "pp": 3}]).model
+    other = trainer_for(tmp_path / "other", 1, [{"max_len": 64}], seed=1).model
+    jax.tree.map(np.testing.assert_array_equal, weights_of(alone), weights_of(split))
+    query = split.layers.self_attn.q_proj.weight[...]
+    assert query.addressable_shards[0].data.size == query.size // 6
+    assert jnp.std(query) == pytest.approx(0.3, rel=0.05)
+    assert not np.array_equal(query[0], query[1])
+    assert not np.array_equal(query, other.layers.self_attn.q_proj.weight[...])
