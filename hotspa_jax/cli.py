@@ -18,8 +18,16 @@ from hotspa_jax.launch.supervisor import supervise
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    return run(lambda: arguments.run(arguments))
+    return run(lambda: dispatch(argv))
+
+
+def dispatch(argv: Sequence[str] | None) -> int | None:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if any(word.startswith("-") for word in rest):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides += rest  # argparse takes only the first run of them, up to the next option
+    return arguments.run(arguments)
 
 
 def run(command: Callable[[], int | None]) -> int:
@@ -53,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     add("train", _train, "train the model of a config")
+    add("data", _data, "build a config's token cache ahead of training, with no GPU")
     launch = add("launch", _launch, "start and supervise the processes of one job")
     where = launch.add_mutually_exclusive_group(required=True)
     where.add_argument("--processes", type=_up_to(9999), metavar="N", help="run N processes on this machine")
@@ -90,6 +99,17 @@ def _mute_native_output() -> None:
     descriptor = sys.stdout.fileno()
     sys.stdout = os.fdopen(os.dup(descriptor), "w", buffering=1, encoding=sys.stdout.encoding, errors="replace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from rich.console import Console
+
+    from hotspa_jax.data.corpus import corpus_for
+    from hotspa_jax.model.settings import resolve_architecture
+
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console.print(corpus_for(config, resolve_architecture(config.model).vocab_size, console).summary)
 
 
 def _launch(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,51 @@
+# Two pods of 8 GPUs each. Set the image, the claim and the config; for more pods, change all three 2s.
+# The volume must be one that every pod can write: it holds the config, the data and output_dir.
+apiVersion: v1
+kind: Service
+metadata:
+  name: hotspa
+spec:
+  clusterIP: None                  # gives each pod a name, so that hotspa-0.hotspa is process 0
+  publishNotReadyAddresses: true
+  selector:
+    job-name: hotspa
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: hotspa
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 20                 # when one pod fails the others follow, and their replacements resume
+  podReplacementPolicy: Failed     # wait until a pod that is saving has gone
+  podFailurePolicy:
+    rules:
+      - action: FailJob            # bad input, which another try would not mend
+        onExitCodes: {operator: In, values: [2]}
+  template:
+    spec:
+      subdomain: hotspa
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 600   # to finish the step and save
+      containers:
+        - name: train
+          image: registry.example.com/hotspa-jax:latest
+          command: [hotspa, train, --config, /shared/config.yaml]
+          env:
+            - {name: HOTSPA_COORDINATOR, value: "hotspa-0.hotspa:29500"}
+            - {name: HOTSPA_PROCESSES, value: "2"}
+            - name: HOTSPA_PROCESS_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - {name: shared, mountPath: /shared}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shared, persistentVolumeClaim: {claimName: hotspa}}
+        - {name: shm, emptyDir: {medium: Memory}}   # NCCL needs more than the default 64 MB
