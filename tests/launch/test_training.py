@@ -1,0 +1,79 @@
+"""Real training on several processes, and the token cache that they share."""
+
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.launch.jobs import HOTSPA, ROOT, THREE_STRATEGIES, finish, run, start, supervised, survivors, wait_for
+from tests.oracle import assert_matches, read_metrics, write_config
+
+
+def test_data_builds_the_cache_without_a_backend(tmp_path):
+    config = write_config(tmp_path, 1, [{"max_len": 256}])
+    first, second = (run(*HOTSPA, "data", "--config", config, JAX_PLATFORMS="absent") for _ in range(2))
+    assert first.stdout.startswith("Tokenizing") and first.stdout.endswith(second.stdout)
+    assert (second.returncode, second.stdout) == (0, "64 documents, 2,949 tokens; 1 of one token, with no target\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processes", "buckets"),
+    [(2, THREE_STRATEGIES), (4, [{"max_len": 256, "tp": 4, "pp": 2}])],
+    ids=["2 x 4", "4 x 2"],
+)
+def test_the_oracle_case_holds_through_launch(processes, buckets, tmp_path):
+    config = write_config(tmp_path, 8 // processes, buckets)
+    result = run(*HOTSPA, "launch", "--processes", processes, "--config", config)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("step 4/4") == 1 and "Gloo" not in result.stdout
+    assert_matches(read_metrics(tmp_path))
+    assert not survivors(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+def test_the_oracle_case_holds_under_mpirun_and_sigterm_saves(tmp_path):
+    config = write_config(tmp_path, 1, [{"max_len": 256}], steps=10**6, checkpoint={"every": 10**6})
+    Path("hosts").write_text("localhost slots=2\n")
+    root = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+    job = start(ROOT / "launch/mpi.sh", "hosts", config, PYTHON=sys.executable, **root)
+    log = tmp_path / "run/metrics.jsonl"
+    wait_for(lambda: job.poll() is not None or (log.exists() and log.read_text().count("\n") >= 4), 600)
+    job.send_signal(signal.SIGTERM)
+    result = finish(job)
+    assert result.returncode == 0, result.stderr
+    assert "2 x cpu" in result.stdout and f"saved at step {len(read_metrics(tmp_path))} " in result.stdout
+    assert_matches(read_metrics(tmp_path)[:4])
+    assert not survivors(tmp_path)
+
+
+SLOW_AND_WATCHED = """
+import json, os, time
+from pathlib import Path
+from hotspa_jax import Trainer, load_config
+from hotspa_jax.data import cache, corpus
+from hotspa_jax.launch import startup
+
+startup.HEARTBEAT_SECONDS = 6
+me, numbers = os.environ["HOTSPA_PROCESS_ID"], []
+write, read = cache.write_store, corpus.Corpus.read
+cache.write_store = lambda *arguments: (Path(f"built-{me}").touch(), time.sleep(8), write(*arguments))
+corpus.Corpus.read = lambda self, own: numbers.append(list(map(int, own))) or read(self, own)
+Trainer(load_config("config.yaml", ["steps=1"])).fit()
+Path(f"read-{me}").write_text(json.dumps(numbers[0]))
+time.sleep(8 * int(me))
+"""
+
+
+@pytest.mark.slow
+def test_slow_is_no_failure_and_each_process_reads_its_own_documents(tmp_path):
+    write_config(tmp_path, 1, [{"max_len": 256}])
+    result = run(*supervised(SLOW_AND_WATCHED, 2))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert len(list(tmp_path.glob("built-*"))) == 1
+    first, second = (json.loads(Path(f"read-{n}").read_text()) for n in range(2))
+    assert first and second and sorted(first + second) == list(range(16))
