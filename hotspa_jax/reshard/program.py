@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,24 +84,21 @@ def _send(bundle: _Bundle, moves: Sequence[Move], sources: list[Array], targets:
     first, pattern = bundle.parts[0]
     summed, forwarding = moves[first].summed, pattern.leg is Leg.FORWARD
     written = sources if summed and forwarding else targets
-
-    def corners(table: np.ndarray, round_: Array | int) -> Array:
-        devices, slots, _, ndim = table.shape
-        by_round = jnp.asarray(table.reshape(devices, slots, bundle.rounds, -1, ndim), jnp.int32)
-        return by_round[lax.axis_index(AXIS), :, round_]
+    device = lax.axis_index(AXIS)
 
     def one_round(round_: Array | int, buffers: dict[int, Array]) -> dict[int, Array]:
-        buffers, payloads = dict(buffers), []
+        buffers, payloads, turn = dict(buffers), [], device * bundle.rounds + round_
         for i, message in bundle.parts:
-            boxes = _read(buffers[i] if forwarding else sources[i], corners(message.reads, round_), message)
+            corners = _Corners(message.reads, bundle.rounds, turn)
+            boxes = corners.read(buffers[i] if forwarding else sources[i], message.shape)
             if not forwarding:
                 boxes = boxes.astype(moves[i].dtype).view(_wire_type(moves[i]))
             payloads.append(boxes.reshape(len(boxes), -1))
-        arrived = _collective(pattern, jnp.concatenate(payloads, axis=1))
-        ends = np.cumsum([payload.shape[1] for payload in payloads])
-        for (i, message), flat in zip(bundle.parts, jnp.split(arrived, ends[:-1], axis=1), strict=True):
-            boxes = flat.reshape(len(flat), -1, *message.shape)
-            buffers[i] = _write(buffers[i], corners(message.writes, round_), boxes, add=summed)
+        arrived = _collective(pattern, lax.concatenate(payloads, 1))
+        parts = lax.split(arrived, [payload.shape[1] for payload in payloads], axis=1)
+        for (i, message), flat in zip(bundle.parts, parts, strict=True):
+            corners = _Corners(message.writes, bundle.rounds, turn)
+            buffers[i] = corners.write(buffers[i], flat.reshape(len(flat), -1, *message.shape), add=summed)
         return buffers
 
     buffers = {i: written[i] for i, _ in bundle.parts}
@@ -109,20 +107,42 @@ def _send(bundle: _Bundle, moves: Sequence[Move], sources: list[Array], targets:
         written[i] = buffer
 
 
-def _read(buffer: Array, corners: Array, message: Message) -> Array:
-    """corners: [slots, boxes, ndim] -> [slots, boxes, *shape]"""
-    dims = tuple(range(buffer.ndim))
-    numbers = lax.GatherDimensionNumbers(tuple(2 + dim for dim in dims), (), dims)
-    if message.collective == "reduce_scatter":  # a device's own slot is summed too, so it must hold zeros
-        return lax.gather(buffer, corners, numbers, message.shape, mode="fill", fill_value=0)
-    return lax.gather(buffer, corners, numbers, message.shape, mode="clip")
+class _Corners:
+    """Where this device's boxes of this round lie. A lone box is a slice, which compiles faster than a gather."""
 
+    def __init__(self, table: np.ndarray, rounds: int, turn: Array) -> None:
+        devices, slots, _, ndim = table.shape
+        by_turn = table.reshape(devices, slots, rounds, -1, ndim).swapaxes(1, 2)
+        self._table = by_turn.reshape(devices * rounds, slots, -1, ndim).astype(np.int32)
+        self._turn, self._lone = turn, self._table[0].size == ndim
+        self._dims = tuple(range(2, 2 + ndim)), (), tuple(range(ndim))
 
-def _write(buffer: Array, corners: Array, boxes: Array, add: bool) -> Array:
-    dims = tuple(range(buffer.ndim))
-    numbers = lax.ScatterDimensionNumbers(tuple(2 + dim for dim in dims), (), dims)
-    scatter = lax.scatter_add if add else lax.scatter
-    return scatter(buffer, corners, boxes, numbers, mode="drop", unique_indices=True)
+    def read(self, buffer: Array, shape: tuple[int, ...]) -> Array:
+        """[slots, boxes, *shape]"""
+        if self._lone:
+            return lax.dynamic_slice(buffer, self._corner(), shape, allow_negative_indices=False)[None, None]
+        # A reduce-scatter sums a device's own slot too, so that must hold zeros.
+        numbers = lax.GatherDimensionNumbers(*self._dims)
+        return lax.gather(buffer, self._pick(self._table), numbers, shape, mode="fill", fill_value=0)
+
+    def write(self, buffer: Array, boxes: Array, add: bool) -> Array:
+        if not self._lone:
+            scatter, numbers = lax.scatter_add if add else lax.scatter, lax.ScatterDimensionNumbers(*self._dims)
+            return scatter(buffer, self._pick(self._table), boxes, numbers, mode="drop", unique_indices=True)
+        corner, box, takes_part = self._corner(), boxes.reshape(boxes.shape[2:]), self._table[:, 0, 0, 0] >= 0
+        old = lax.dynamic_slice(buffer, corner, box.shape, allow_negative_indices=False)
+        box = old + box if add else box
+        if not takes_part.all():
+            box = lax.select(self._pick(takes_part), box, old)
+        return lax.dynamic_update_slice(buffer, box, corner, allow_negative_indices=False)
+
+    def _corner(self) -> list[Any]:
+        """What is the same on every device that takes part is a constant."""
+        columns = [(column, set(column[column >= 0])) for column in self._table[:, 0, 0].T]
+        return [values.pop() if len(values) == 1 else self._pick(column) for column, values in columns]
+
+    def _pick(self, table: np.ndarray) -> Array:
+        return lax.dynamic_index_in_dim(table, self._turn, keepdims=False, allow_negative_indices=False)
 
 
 def _collective(message: Message, payload: Array) -> Array:

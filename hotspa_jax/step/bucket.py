@@ -83,6 +83,9 @@ class BucketProgram:
         with jax.default_matmul_precision("highest" if self.dtype == np.float32 else "default"):
             return jitted.trace(self._buffers(self.dtype), *self._sums_like, self.rows_like, self.counts_like)
 
+    def compile(self) -> jax.stages.Compiled:
+        return self.trace().lower().compile()
+
     def trace_zeros(self) -> jax.stages.Traced:
         """`() -> (gradient, loss)`, for the bucket that runs first."""
         like, own = self._sums_like, NamedSharding(self.mesh, P(self.mesh.axis_names))

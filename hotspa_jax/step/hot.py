@@ -1,6 +1,8 @@
 """The hot switch: one batch's gradient, with each bucket run under its own strategy."""
 
+import functools
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -79,11 +81,12 @@ class HotStep:
         moves |= {(HOME, bucket): route.enter(stops[bucket]) for bucket in stops}
         moves |= {(a, b): route.switch(stops[a], stops[b]) for a, b in itertools.combinations(stops, 2)}
         moves |= {(bucket, HOME): route.reduce(stops[bucket]) for bucket in stops}
-        # Tracing holds the interpreter and compiling does not, so the large programs compile meanwhile.
-        with ThreadPoolExecutor(len(stops)) as pool:
-            steps = {bucket: pool.submit(p.trace().lower().compile) for bucket, p in self.programs.items()}
-            self._zeros = {bucket: p.trace_zeros().lower().compile() for bucket, p in self.programs.items()}
-            self.switches = {leg: Switch(moves[leg], self._flat_mesh, route.hosts, MIN_CHUNK_BYTES) for leg in moves}
+        # XLA compiles without the interpreter's lock, so threads do help.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            steps = {bucket: pool.submit(program.compile) for bucket, program in self.programs.items()}
+            switch = functools.partial(Switch, mesh=self._flat_mesh, hosts=route.hosts, min_chunk_bytes=MIN_CHUNK_BYTES)
+            self.switches = dict(zip(moves, pool.map(switch, moves.values()), strict=True))
+            self._zeros = {bucket: program.trace_zeros().lower().compile() for bucket, program in self.programs.items()}
             self.steps = {bucket: step.result() for bucket, step in steps.items()}
 
     def prepare(self, batch: Batch, corpus: Corpus, policy: str) -> Work:
