@@ -25,10 +25,14 @@ from hotspa_jax.pallas.kernels import choose_kernel
 from hotspa_jax.reshard import reshard
 from hotspa_jax.run.compiles import record_compiles
 from hotspa_jax.run.display import progress, route_table
-from hotspa_jax.run.metrics import Metrics, MetricsLog
+from hotspa_jax.run.lifecycle import Run
+from hotspa_jax.run.metrics import Metrics
+from hotspa_jax.run.peers import together
+from hotspa_jax.run.resume import count_steps
+from hotspa_jax.run.stop import stop_requests
 from hotspa_jax.step.hot import HotStep
 from hotspa_jax.step.optimizer import build_optimizer
-from hotspa_jax.step.update import Update
+from hotspa_jax.step.update import TrainState, Update
 
 log = logging.getLogger("hotspa_jax")
 DTYPES = {"fp32": np.dtype(np.float32), "bf16": np.dtype(jnp.bfloat16)}
@@ -40,6 +44,8 @@ class Trainer:
     `optimizer` replaces the config's. It sees a flat dictionary of weights, the layers' stacked on a leading
     axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
     `data.files`: strings, sequences of token ids, or records as in JSON Lines.
+
+    If `output_dir` holds a checkpoint, the run resumes from it.
     """
 
     def __init__(
@@ -50,8 +56,10 @@ class Trainer:
     ) -> None:
         # Check everything before anything compiles, the cheapest first.
         self.config = config
-        self._architecture = model = resolve_architecture(config.model)
         configure_backend(config.cpu_devices)
+        self._run = Run(config)
+        with together():
+            self._architecture = model = resolve_architecture(config.model)
         self._devices, self._hosts = job_devices(config.cpu_devices)
         self._console = Console(markup=False, highlight=False, soft_wrap=True, quiet=jax.process_index() > 0)
         buckets = resolve_buckets(config.buckets, len(self._devices), model)
@@ -60,59 +68,70 @@ class Trainer:
                 "documents of up to %d tokens pass the model's context of %d; model.rope_scaling extends it",
                 *(config.max_len, model.context),
             )
-        source = config.model.get("from_pretrained")
-        pretrained = Pretrained(source, model) if source else None
-        self._corpus = open_corpus(
-            config.data,
-            tokenizer=config.data.tokenizer or source or "bytes",
-            vocab_size=model.vocab_size,
-            max_len=config.max_len,
-            cache_dir=config.data.cache_dir or config.output_dir / "tokens",
-            console=self._console,
-            documents=documents,
-        )
-        self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
-        self.steps = config.steps or self._batches.count()
-        self.steps_done = self._position = 0
 
-        clips = optimizer is None or "clip_norm" in config.optimizer.model_fields_set
-        self._clip_norm = config.optimizer.clip_norm if clips else None
-        self._optimizer = optimizer or build_optimizer(config.optimizer, self.steps, weight_specs(model))
-        local = next(device for device in self._devices if device.process_index == jax.process_index())
-        heads = model.num_attention_heads, model.kv_heads, model.head_size
-        self._kernel = choose_kernel(config.attention, local, DTYPES[config.precision], *heads)
-        self._log = MetricsLog(config.output_dir)
+        with jax.set_mesh(None), self._run.opening(model, documents is None) as stored:  # the caller's mesh is not ours
+            with together():
+                local = next(device for device in self._devices if device.process_index == jax.process_index())
+                heads = model.num_attention_heads, model.kv_heads, model.head_size
+                self._kernel = choose_kernel(config.attention, local, DTYPES[config.precision], *heads)
+                source = config.model.get("from_pretrained")
+                pretrained = Pretrained(source, model) if source and not stored else None
+                self._corpus = open_corpus(
+                    config.data,
+                    tokenizer=config.data.tokenizer or source or "bytes",
+                    vocab_size=model.vocab_size,
+                    max_len=config.max_len,
+                    cache_dir=config.data.cache_dir or config.output_dir / "tokens",
+                    console=self._console,
+                    documents=documents,
+                )
+            self._run.check_corpus(self._corpus.digest)
+            self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
+            self.steps_done, self._position = (stored.step, stored.position) if stored else (0, 0)
+            self.steps = count_steps(config, self._batches, stored)
 
-        with jax.set_mesh(None):  # the caller's mesh is not ours
+            clips = optimizer is None or "clip_norm" in config.optimizer.model_fields_set
+            self._clip_norm = config.optimizer.clip_norm if clips else None
+            self._optimizer = optimizer or build_optimizer(config.optimizer, self.steps, weight_specs(model))
             self._plan(buckets)
-            home = self._update.shardings.weights
-            initial = jax.jit(random_weights, static_argnums=0, out_shardings=home)
-            self._state = self._update.start(pretrained.load(home) if pretrained else initial(model, config.seed))
+            self._state = self._run.begin(self._update.like) or self._first_state(pretrained)
 
     def fit(self) -> None:
-        """Train to the last step."""
-        self._describe()
-        with progress(self._console, self.steps) as show:
-            while self.steps_done < self.steps:
-                show(self.step())
+        """Train to the last step. After SIGTERM or Ctrl-C, finish the step, save, and return early."""
+        if self.steps_done >= self.steps:
+            self.close()
+            self._console.print(f"{self.config.output_dir} is already finished, at step {self.steps_done}")
+            return
+        try:
+            with stop_requests() as told_to_stop:
+                self._describe()
+                with progress(self._console, self.steps) as show:
+                    while self.steps_done < self.steps:
+                        show(self.step())
+                        if told_to_stop():
+                            break
+                self.save()
+        finally:
+            self._run.release()
+        if self.steps_done < self.steps:
+            self._console.print(f"stopped and saved at step {self.steps_done} of {self.steps}; run again to resume")
 
     def step(self) -> Metrics:
-        """Train on the next batch, and return what `metrics.jsonl` records of it."""
+        """Train on the next batch, log it, checkpoint if one is due, and return what `metrics.jsonl` records."""
         start = time.perf_counter()
+        self._run.hold()
         work = next(self._stream, None)
         if work is None:
             raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
         with record_compiles() as compiles, jax.set_mesh(None):
             if not self._hot.steps:
-                self._update.compile()
-                self._hot.compile()
+                with self._run.caching():
+                    self._update.compile()
+                    self._hot.compile()
             sums = self._hot(self._state.weights, work.calls)
             self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
             loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))
         self.steps_done, self._position = self.steps_done + 1, work.end
-        if not applied:
-            cause = "its gradient is not finite" if work.targets else "its batch has no target"
-            log.warning("step %d made no update: %s", self.steps_done, cause)
         metrics = {
             "step": self.steps_done,
             "loss": loss,
@@ -123,8 +142,25 @@ class Trainer:
             "state_bytes": sums.state_bytes,
             **work.metrics(),
         }
-        self._log.write(metrics)
+        self._run.log(metrics)  # first, so that no checkpoint is ever ahead of the log
+        if self.steps_done % self.config.checkpoint.every == 0 or self.steps_done == self.steps:
+            self.save(wait=False)
+        if self.steps_done == self.steps:
+            self.close()
         return metrics
+
+    def save(self, wait: bool = True) -> None:
+        """Checkpoint the current step, unless it has a checkpoint. Without `wait`, it is written in the background."""
+        self._run.save(self._state, self.steps_done, self.steps, self._position)
+        if wait:
+            self._run.wait()
+
+    def close(self) -> None:
+        """Finish a save in flight and let another job have `output_dir`. The last step and `fit()` do this too."""
+        try:
+            self._run.wait()
+        finally:
+            self._run.release()
 
     @property
     def model(self) -> Decoder:
@@ -137,7 +173,7 @@ class Trainer:
         data = self.config.data.model_copy(update={"max_len": self.config.max_len})
         config = Config.parse({**dict(self.config), "data": data, "buckets": buckets}, "set_buckets")
         resolved = resolve_buckets(config.buckets, len(self._devices), self._architecture)
-        self.config = config
+        self.config = self._run.config = config
         self._stream.close()
         with jax.set_mesh(None):
             self._plan(resolved)
@@ -150,10 +186,19 @@ class Trainer:
         feed = functools.partial(self._hot.prepare, corpus=self._corpus, policy=self.config.dispatch)
         self._stream = self._batches.stream(self._position, feed)
 
+    def _first_state(self, pretrained: Pretrained | None) -> TrainState:
+        home = self._update.shardings.weights
+        initial = jax.jit(random_weights, static_argnums=(0, 1), out_shardings=home)
+        with self._run.caching():
+            weights = pretrained.load(home) if pretrained else initial(self._architecture, self.config.seed)
+            return self._update.start(weights)
+
     def _describe(self) -> None:
         weights = sum(math.prod(weight.shape) for weight in self._state.weights.values())
         devices = f"{len(self._devices)} x {self._devices[0].device_kind}"
         self._console.print(f"model    {weights:,} weights, {self.config.precision}, {self._kernel} attention")
         self._console.print(f"data     {self._corpus.summary}")
         self._console.print(f"devices  {devices} on {max(self._hosts) + 1} host{'s' * any(self._hosts)}")
+        if self.steps_done:
+            self._console.print(f"resumes  after step {self.steps_done}")
         self._console.print(route_table(self._hot.route))

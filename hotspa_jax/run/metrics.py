@@ -1,26 +1,48 @@
 """`metrics.jsonl`: one line a step."""
 
+import contextlib
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
-from hotspa_jax.errors import InputError
+from hotspa_jax.errors import RunError
 
 Metrics = dict[str, Any]
 
 
 class MetricsLog:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "metrics.jsonl"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._path.write_text("")
-        except OSError as error:
-            raise InputError(f"output_dir: cannot write {self._path}: {error.strerror}") from None
+        self.path = folder / "metrics.jsonl"
+
+    def rewind(self, step: int) -> None:
+        """Drop what follows `step`: steps that will run again, and a line that a crash cut short."""
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            keep = read = 0
+            for line in file:
+                read += len(line)
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                        keep = read
+            if keep < read:
+                file.truncate(keep)
 
     def write(self, metrics: Metrics) -> None:
         # JSON has no NaN.
         line = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise RunError(f"cannot write {self.path}: {error.strerror}; the checkpoints are untouched") from None
+
+    def sync(self) -> None:
+        """Put the lines on disk, so that even a power cut leaves no checkpoint ahead of them."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def stamp(self) -> tuple[int, int] | None:
+        """Changes whenever the file does."""
+        return (self.path.stat().st_size, self.path.stat().st_mtime_ns) if self.path.exists() else None
