@@ -15,7 +15,7 @@ from rich.console import Console
 
 from hotspa_jax.config import Config
 from hotspa_jax.data.batches import Batches
-from hotspa_jax.data.corpus import open_corpus
+from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.meshes.devices import configure_backend, job_devices
 from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
 from hotspa_jax.model.decoder import Decoder, assemble, random_weights, weight_specs
@@ -76,15 +76,7 @@ class Trainer:
                 self._kernel = choose_kernel(config.attention, local, DTYPES[config.precision], *heads)
                 source = config.model.get("from_pretrained")
                 pretrained = Pretrained(source, model) if source and not stored else None
-                self._corpus = open_corpus(
-                    config.data,
-                    tokenizer=config.data.tokenizer or source or "bytes",
-                    vocab_size=model.vocab_size,
-                    max_len=config.max_len,
-                    cache_dir=config.data.cache_dir or config.output_dir / "tokens",
-                    console=self._console,
-                    documents=documents,
-                )
+                self._corpus = corpus_for(config, model.vocab_size, self._console, documents)
             self._run.check_corpus(self._corpus.digest)
             self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
             self.steps_done, self._position = (stored.step, stored.position) if stored else (0, 0)
@@ -102,17 +94,14 @@ class Trainer:
             self.close()
             self._console.print(f"{self.config.output_dir} is already finished, at step {self.steps_done}")
             return
-        try:
-            with stop_requests() as told_to_stop:
-                self._describe()
-                with progress(self._console, self.steps) as show:
-                    while self.steps_done < self.steps:
-                        show(self.step())
-                        if told_to_stop():
-                            break
-                self.save()
-        finally:
-            self._run.release()
+        with self._run.attended(), stop_requests() as told_to_stop:
+            self._describe()
+            with progress(self._console, self.steps) as show:
+                while self.steps_done < self.steps:
+                    show(self.step())
+                    if told_to_stop():
+                        break
+            self.save()
         if self.steps_done < self.steps:
             self._console.print(f"stopped and saved at step {self.steps_done} of {self.steps}; run again to resume")
 
@@ -187,7 +176,7 @@ class Trainer:
         self._stream = self._batches.stream(self._position, feed)
 
     def _first_state(self, pretrained: Pretrained | None) -> TrainState:
-        home = self._update.shardings.weights
+        home: Any = self._update.shardings.weights
         initial = jax.jit(random_weights, static_argnums=(0, 1), out_shardings=home)
         with self._run.caching():
             weights = pretrained.load(home) if pretrained else initial(self._architecture, self.config.seed)

@@ -36,9 +36,7 @@ def start_writing(path: Path, tree: Any) -> Callable[[], None]:
     The caller may donate `tree` at once. On a CPU the host's shards are views of the device's buffers,
     and XLA copies a buffer that has a view rather than overwrite it.
     """
-    quiet = contextlib.ExitStack()
-    with quiet, _orbax() as ocp:
-        quiet.enter_context(_own_logging())
+    with _orbax() as ocp:
         context = ocp.Context()
         context.asynchronous.timeout_secs = SAVE_TIMEOUT_SECONDS
         context.array.saving.use_compression = False  # fp32 weights hardly shrink
@@ -47,11 +45,11 @@ def start_writing(path: Path, tree: Any) -> Callable[[], None]:
         context.array.saving.storage_options.chunk_byte_size = CHUNK_BYTES
         with context:
             response = ocp.save_async(path.resolve(), _named(tree))
-        until_written = quiet.pop_all()
+        handler = _stand_in_handler()
 
     def wait() -> None:
-        with until_written:
-            response.result()
+        response.result()
+        logging.root.removeHandler(handler)  # not after a failure, of which Orbax's other threads have yet to log
 
     return wait
 
@@ -91,31 +89,28 @@ def _named(tree: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
-    with _own_logging(), jax.set_mesh(None):  # the caller's mesh is not ours
-        import orbax.checkpoint.experimental.v1 as ocp
+    handler = _stand_in_handler()
+    try:
+        with jax.set_mesh(None):  # the caller's mesh is not ours
+            import orbax.checkpoint.experimental.v1 as ocp
 
-        yield ocp
+            yield ocp
+    finally:
+        logging.root.removeHandler(handler)
 
 
-@contextlib.contextmanager
-def _own_logging() -> Iterator[None]:
+def _stand_in_handler() -> logging.Handler:
     """Orbax logs through absl, which gives a bare root logger a handler for good: every warning would show twice.
 
-    So stand in for Python's handler of last resort meanwhile, without Orbax's tracebacks of errors that it raises.
+    So stand in for Python's handler of last resort, without Orbax's tracebacks of errors that it also raises.
     """
 
     def unhandled(record: logging.LogRecord) -> bool:
-        handlers = logging.getLogger(record.name.partition(".")[0]).handlers
-        return record.name != "absl" and not handlers and logging.root.handlers[:1] == [handler] and alone()
-
-    def alone() -> bool:
-        return all(other.name == __name__ for other in logging.root.handlers)
+        others = [*logging.root.handlers, *logging.getLogger(record.name.partition(".")[0]).handlers]
+        return record.name != "absl" and others[0] is handler and all(other.name == __name__ for other in others)
 
     handler = logging.StreamHandler()
     handler.name, handler.level = __name__, logging.WARNING
     handler.addFilter(unhandled)
     logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
+    return handler

@@ -17,7 +17,7 @@ from hotspa_jax.run import arrays, compiles, peers, resume
 from hotspa_jax.run.checkpoints import Checkpoint, Checkpoints, Record
 from hotspa_jax.run.folder import MARKER, FolderLock
 from hotspa_jax.run.metrics import Metrics, MetricsLog
-from hotspa_jax.run.saving import Save, finish_saves
+from hotspa_jax.run.saving import FINISHES_AT_EXIT, Save, finish_saves
 
 log = logging.getLogger("hotspa_jax")
 POLL_SECONDS = 0.5  # for news of a save that failed on another process
@@ -33,7 +33,8 @@ class Run:
         self._cache = compiles.cache_folder(config.compile_cache or self._folder / "compiled")
         self._lock: FolderLock | None = None
         self._saving: Save | None = None
-        self._held, self._saved, self._skipped = False, 0, 0
+        self._held = self._attended = False
+        self._saved = self._skipped = 0  # the newest checkpoint's step; non-finite gradients in a row
         if not self._leads:
             log.addFilter(_left_to_process_0)
         shared = config.model_dump(mode="json", exclude={"compile_cache": True, "data": {"cache_dir"}})
@@ -63,8 +64,7 @@ class Run:
             if self.stored and self._leads and isinstance(error, InputError):
                 for path in {*tokens.glob("*"), *self._folder.glob(tokens.name)} - before:
                     _remove(path)
-            if self._lock:
-                self._lock.release()
+            self._let_go()
             if isinstance(error, InputError):  # all have it, and the first to exit would end the clearing up
                 peers.exchange()
             raise
@@ -96,6 +96,16 @@ class Run:
 
     def caching(self) -> contextlib.AbstractContextManager[None]:
         return compiles.caching(self._cache)
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[None]:
+        """A block that waits for its own saves, and after which the folder is free."""
+        self._attended = True
+        try:
+            yield
+        finally:
+            self._attended = False
+            self.release()
 
     def log(self, metrics: Metrics) -> None:
         """Record a step. Raises a RunError if a save has failed or the run has diverged."""
@@ -130,6 +140,8 @@ class Run:
             self._log.sync()
 
         self._saving = Save(self._checkpoints, record, state, self.config.checkpoint.keep, before_commit)
+        if not (self._attended or FINISHES_AT_EXIT):
+            self.wait()
 
     def wait(self) -> None:
         while self._saving:
@@ -138,7 +150,8 @@ class Run:
     def release(self) -> None:
         """Let another job have the folder, as soon as no save is in flight. This waits for no other process."""
         if self._held:
-            self._held, self._lock, self._left = False, None, self._log.stamp()
+            self._left = self._log.stamp()
+            self._let_go()
 
     def hold(self) -> None:
         """Take the folder back after `release`."""
@@ -147,7 +160,7 @@ class Run:
         self.wait()
         self._take()
         if peers.exchange(True if self._leads and self._log.stamp() != self._left else None):
-            self._held, self._lock = False, None
+            self._let_go()
             raise InputError(f"output_dir: another job has used {self._folder} since this Trainer let go of it")
 
     def _take(self) -> None:
@@ -155,6 +168,11 @@ class Run:
         with peers.together():
             self._lock = FolderLock(self._folder) if self._leads else None
         self._held = True
+
+    def _let_go(self) -> None:
+        if self._lock and not self._saving:
+            self._lock.release()
+        self._held, self._lock = False, None
 
     def _check_save(self, seconds: float) -> None:
         save, self._saving = self._saving, None  # one that has failed is forgotten, so it can be tried again

@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from hotspa_jax.run import arrays, peers
 from hotspa_jax.run.checkpoints import Checkpoints, Record
 
 log = logging.getLogger("hotspa_jax")
+# Python 3.12.0 to 3.12.2 start no thread once the main one has ended, and Orbax starts them as it goes.
+FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 _numbers = itertools.count()
 _in_flight: set["Save"] = set()
 
@@ -59,6 +62,8 @@ class Save:
             self._failure = f"cannot write the checkpoint {checkpoints.path(step)}: {_cause(error)}; {outlook}"
         else:
             _in_flight.discard(self)
+        finally:
+            del before_commit  # it holds the folder's lock, and Orbax keeps its errors with this frame in them
 
 
 def finish_saves() -> None:

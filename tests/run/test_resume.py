@@ -45,7 +45,8 @@ def test_more_epochs_count_from_the_short_last_batch(fresh):
     assert Trainer(tiny.config(fresh, {"steps": None, "epochs": 2})).steps == 6  # not the 5 of 20 documents at once
 
 
-def test_a_dropped_trainer_finishes_its_save_and_a_stale_one_is_refused(stored):
+def test_a_dropped_trainer_finishes_its_save_and_a_stale_one_is_refused(stored, monkeypatch):
+    monkeypatch.setattr("hotspa_jax.run.lifecycle.FINISHES_AT_EXIT", True)
     stale = Trainer(tiny.config(stored, {"steps": 8}))
     stale.close()
     trainer = Trainer(tiny.config(stored, {"steps": 8}))
@@ -98,7 +99,8 @@ def test_donation_leaves_a_save_in_flight_alone(tmp_path, monkeypatch):
 
 def test_one_weight_can_be_read_without_a_trainer(stored):
     expected = Trainer(tiny.config(stored)).model.embed_tokens.weight[...]
-    like = jax.ShapeDtypeStruct((32, 8), np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[5]))
+    alone = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[5:6], "x"), jax.P())
+    like = jax.ShapeDtypeStruct((32, 8), np.float32, sharding=alone)
     checkpoint, _ = Checkpoints(stored).newest()
     weights = checkpoint.read({"weights": {"embed_tokens.weight": like}})["weights"]
     np.testing.assert_array_equal(weights["embed_tokens.weight"], expected)

@@ -8,7 +8,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import optax
 import pytest
 
@@ -64,7 +63,7 @@ def test_a_full_disk_leaves_the_only_checkpoint_whole(stored, unbroken, tmp_path
         for room in (0, 3, 8):  # pages: each fails at another file
             (disk / "filler").write_bytes(b"")
             (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room * 4096))
-            with pytest.raises(RunError, match="step-00000005: No space left on device; .* from step 4"):
+            with pytest.raises(RunError, match=r"step-00000005: No space left on device; .* from step 4"):
                 trainer.save()
             assert tiny.checkpoints(folder) == ["step-00000004"]
         trainer.close()
@@ -94,12 +93,12 @@ def test_a_save_in_flight_ends_before_python_does(stored):
         import logging
         from hotspa_jax import Trainer
         from tests.run import tiny
-        trainer = Trainer(tiny.config({str(stored)!r}, {{"steps": 8, "checkpoint.every": 5, "optimizer.eps": 1e-7}}))
+        trainer = Trainer(tiny.config({str(stored)!r}, {{"steps": 8, "checkpoint.every": 5, "optimizer.min_lr": 0.01}}))
         assert not logging.root.handlers
         trainer.step()
     """
     done = python("-c", script)
-    assert done.stderr == "resuming with the weights of step 4, though optimizer.eps was 1e-08 and is now 1e-07\n"
+    assert done.stderr == "resuming with the weights of step 4, though optimizer.min_lr was 0.0 and is now 0.01\n"
     assert tiny.checkpoints(stored) == ["step-00000004", "step-00000005"]
 
 
@@ -122,7 +121,7 @@ def test_kill_9_at_random_moments(tmp_path):
         killed += job.returncode == -signal.SIGKILL
         with contextlib.suppress(FileNotFoundError):
             torn += any("partial" in name for name in tiny.checkpoints(folder))
-    print(f"{killed} kills, {torn} during a save, JAX {jax.__version__}")
+    print(f"{killed} kills, {torn} during a save")
     assert killed
     done = python(*command[1:])
     assert (done.returncode, done.stderr) == (0, "")

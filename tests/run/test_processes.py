@@ -1,0 +1,50 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from hotspa_jax import Trainer
+from hotspa_jax.run.peers import differences
+from tests.run import tiny
+
+
+def test_differences_name_their_keys():
+    old = {"a": {"b": [1, {"c": 2}], "gone": True}, "list": [1]}
+    new = {"a": {"b": [1, {"c": "3"}]}, "list": [1, 2]}
+    assert list(differences(old, new)) == [
+        ("a.b.1.c", "2", '"3"'),
+        ("a.gone", "true", "null"),
+        ("list", "[1]", "[1, 2]"),
+    ]
+
+
+@pytest.mark.slow
+def test_two_processes_agree_and_one_resumes_their_run(tmp_path, unbroken):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = os.environ | {"HOTSPA_PROCESSES": "2", "HOTSPA_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}"}
+    command = [sys.executable, "-m", "tests.run.pair", tmp_path]
+    # Through a pipe, because the second process is refused large files for a while.
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    pair = [subprocess.Popen(command, env=job | {"HOTSPA_PROCESS_ID": rank}, **pipes) for rank in "01"]
+    try:
+        errors = [process.communicate(timeout=240)[1] for process in pair]
+    finally:
+        for process in pair:
+            process.kill()
+
+    for rank in range(2):
+        assert (tmp_path / f"seen-{rank}.json").exists(), errors
+        seen = json.loads((tmp_path / f"seen-{rank}.json").read_text())
+        assert seen["config"].endswith("optimizer.lr is 0.01 on process 0, but 0.5 on process 1")
+        assert seen["data"].startswith("InputError: the processes of this job differ: the digest of the data")
+        assert seen["one fails"].startswith("InputError") and "documents[0]" in seen["one fails"]
+        assert (seen["SIGTERM"], seen["SIGINT"], seen["compiles"], seen["after damage"]) == (3, 5, [], 4)
+        assert seen["one cannot write"].endswith("File too large; the run will resume from step 4")
+    assert (tmp_path / "warnings").read_text().count("step-00000005 is damaged") == 1
+    assert not (tmp_path / "run/compiled").exists()
+
+    Trainer(tiny.config(tmp_path / "run", {"steps": 8})).fit()
+    assert tiny.results(tmp_path / "run") == [pytest.approx(step, rel=1e-5) for step in unbroken]
