@@ -114,6 +114,8 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _launch(arguments: argparse.Namespace) -> int:
     load_config(arguments.config, arguments.overrides)
+    if (arguments.coordinator or "").count(":") == 1:
+        raise InputError(f"--coordinator {arguments.coordinator}: takes an address alone; the port goes in --port")
     if arguments.hostfile:
         ssh = Ssh(arguments.ssh_port, arguments.ssh_option, arguments.python, arguments.env)
         sites = host_sites(read_hostfile(arguments.hostfile), ssh)

@@ -1,5 +1,6 @@
 # What llama_hot_switch.sh and llama_static_parallel.sh share. They fill in the rest from their arguments.
 precision: bf16
+dispatch: by_length        # as in HotSPa: each document in the smallest bucket that fits it
 model:
   vocab_size: 50304        # GPT-2's 50,257 tokens, rounded up to a multiple of 128
 data:

@@ -22,7 +22,7 @@ done
 setsid mpirun --hostfile "$hostfile" --bind-to none "${passed[@]}" \
     "${PYTHON:-python3}" -m hotspa_jax train --config "$config" "$@" &
 job=$!
-trap 'kill -USR1 "$job"; interrupted=yes' TERM INT
+trap 'kill -USR1 "$job"; interrupted=yes' TERM INT HUP
 interrupted=yes
 while [[ $interrupted == yes ]]; do
     interrupted=no

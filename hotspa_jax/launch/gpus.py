@@ -46,8 +46,8 @@ def deal(seen: Sequence[Sequence[str]], most: int | None = None) -> list[list[in
         each = min(len(gpus) // len(group), most or len(gpus))
         if not each or (each != most and len(gpus) % len(group)):
             raise InputError(
-                f"{len(group)} processes ({', '.join(map(str, group))}) cannot share {len(gpus)} GPUs evenly; "
-                "start one process a host or one a GPU"
+                f"{len(group)} processes ({', '.join(map(str, group))}) cannot share their {len(gpus)} "
+                f"GPU{'s' * (len(gpus) > 1)} evenly; start one process a host or one a GPU"
             )
         for place, process in enumerate(group):
             hands[process] = [seen[process].index(uuid) for uuid in gpus[place * each : (place + 1) * each]]

@@ -55,7 +55,7 @@ def _connect(rank: Rank) -> None:
         rank.processes,
         rank.index,
         cluster_detection_method="deactivate",
-        initialization_timeout=seconds,
+        initialization_timeout=seconds + 30,  # after `await_listener` has named the cause
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         coordinator_bind_address=str(coordinator) if is_loopback(coordinator.host) else None,
     )

@@ -99,8 +99,8 @@ def test_each_gpu_is_used_once(seen, most, expected):
 @pytest.mark.parametrize(
     ("seen", "most", "message"),
     [
-        (["abc", "abc"], None, r"2 processes \(0, 1\) cannot share 3 GPUs"),
-        (["a", "a"], 1, "cannot share 1 GPU"),
+        (["abc", "abc"], None, r"2 processes \(0, 1\) cannot share their 3 GPUs"),
+        (["a", "a"], 1, "cannot share their 1 GPU evenly"),
         (["ab", "bc"], None, "some of the same GPUs"),
         (["ab", ""], None, "process 1 sees no GPU"),
     ],

@@ -75,6 +75,11 @@ def test_a_bad_config_is_refused_before_any_host_is_asked(tmp_path):
     assert_refused(run(*HOTSPA, "launch", "steps=2", "--hostfile", "none", "--config", config, "seed=-1"), "seed")
 
 
+def test_a_coordinator_with_a_port_is_refused(tmp_path):
+    config = write_config(tmp_path, 1, [{"max_len": 256}])
+    assert_refused(run(*HOTSPA, "launch", "--hostfile=none", "--coordinator=a:1", "--config", config), "--port")
+
+
 @pytest.mark.skipif(not shutil.which("ssh"), reason="needs an ssh client")
 def test_an_unreachable_host_is_named(tmp_path):
     config = write_config(tmp_path, 1, [{"max_len": 256}])
