@@ -25,6 +25,7 @@ from hotspa_jax.planner.machines import machine_for
 from hotspa_jax.reshard.buffers import abstract_buffers, flat_mesh, view_as
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.reshard.transfers import Hosts
+from hotspa_jax.run import peers
 from hotspa_jax.step.bucket import BucketProgram, Call
 from hotspa_jax.step.feed import Work, capacity, prepare
 
@@ -88,6 +89,7 @@ class HotStep:
             self.switches = dict(zip(moves, pool.map(switch, moves.values()), strict=True))
             self._zeros = {bucket: program.trace_zeros().lower().compile() for bucket, program in self.programs.items()}
             self.steps = {bucket: step.result() for bucket, step in steps.items()}
+        peers.exchange()  # Gloo waits only 30 s for a group's first meeting, and another process may compile longer
 
     def prepare(self, batch: Batch, corpus: Corpus, policy: str) -> Work:
         """The host's part of a step, which runs while the devices are busy with the one before."""
