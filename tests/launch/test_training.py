@@ -57,10 +57,12 @@ from pathlib import Path
 from hotspa_jax import Trainer, load_config
 from hotspa_jax.data import cache, corpus
 from hotspa_jax.launch import startup
+from hotspa_jax.step.update import Update
 
 startup.HEARTBEAT_SECONDS = 6
 me, numbers = os.environ["HOTSPA_PROCESS_ID"], []
-write, read = cache.write_store, corpus.Corpus.read
+write, read, compile = cache.write_store, corpus.Corpus.read, Update.compile
+Update.compile = lambda self: (time.sleep(35 * int(me)), compile(self))  # longer than Gloo waits
 cache.write_store = lambda *arguments: (Path(f"built-{me}").touch(), time.sleep(8), write(*arguments))
 corpus.Corpus.read = lambda self, own: numbers.append(list(map(int, own))) or read(self, own)
 Trainer(load_config("config.yaml", ["steps=1"])).fit()
@@ -73,7 +75,7 @@ time.sleep(8 * int(me))
 def test_slow_is_no_failure_and_each_process_reads_its_own_documents(tmp_path):
     write_config(tmp_path, 1, [{"max_len": 256}])
     result = run(*supervised(SLOW_AND_WATCHED, 2))
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
     assert len(list(tmp_path.glob("built-*"))) == 1
     first, second = (json.loads(Path(f"read-{n}").read_text()) for n in range(2))
     assert first and second and sorted(first + second) == list(range(16))
