@@ -20,7 +20,6 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")  # they exist inside the two namespaces o
 LINK = "wire"
 PROCESSES = 4
 PORT = 29500
-ROOT = Path(__file__).resolve().parent.parent
 
 # With lengths divided by 16, this keeps the ratios of compute to traffic that 7B has at 32K.
 MODEL = {
@@ -47,16 +46,12 @@ class Rig:
         self.processes.append(subprocess.Popen(inside, env={**os.environ, **(env or {})}, start_new_session=True))
         return self.processes[-1]
 
-    def run_job(self, module: str, arguments: Sequence[str], python: str = sys.executable) -> None:
-        """Run `python -m module` as the job's four processes, each of which calls `join`."""
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        job = [
-            self.start(rank // 2, [python, "-m", module, *arguments], {"RIG_RANK": str(rank), "PYTHONPATH": path})
-            for rank in range(PROCESSES)
-        ]
+    def run_job(self, command: Sequence[str]) -> None:
+        """Run a command as the job's four processes, and wait for them."""
+        job = [self.start(rank // 2, command, {"RIG_RANK": str(rank)}) for rank in range(PROCESSES)]
         while set(statuses := [process.poll() for process in job]) != {0}:
             if any(statuses):
-                raise RuntimeError(f"{module} failed on the rig; its processes' statuses are {statuses}")
+                raise SystemExit(f"the job failed on the rig; its processes' statuses are {statuses}")
             time.sleep(0.2)
 
     def cut_link(self) -> None:
@@ -85,18 +80,19 @@ def build() -> Iterator[Rig]:
         yield rig
 
 
-def rank() -> int | None:
-    """This process's number in a job on the rig, or None outside one."""
-    return int(os.environ["RIG_RANK"]) if "RIG_RANK" in os.environ else None
-
-
-def join() -> None:
-    """Make this process's one CPU device part of the job."""
+def enter() -> bool:
+    """Outside the rig: run this script on it, to its end, and return False. On it: join the job, and return True."""
+    if "RIG_RANK" not in os.environ:
+        with build() as rig:
+            rig.run_job([sys.executable, *sys.argv])
+        return False
     import jax
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
-    jax.distributed.initialize(f"{ADDRESSES[0]}:{PORT}", PROCESSES, rank(), cluster_detection_method="deactivate")
+    rank = int(os.environ["RIG_RANK"])
+    jax.distributed.initialize(f"{ADDRESSES[0]}:{PORT}", PROCESSES, rank, cluster_detection_method="deactivate")
+    return True
 
 
 def link_bytes() -> int:

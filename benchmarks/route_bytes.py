@@ -1,9 +1,9 @@
 """Bytes a step for HotSPa's ten settings, ours beside HotSPa's scheme. Planned at full size, with no devices.
 
 HotSPa switches weights K times round its strategies and gradients K-1 times, and reduces under each strategy.
-It is charged generously here: its switches send only what a device lacks, from inside the host where they can,
-and in the order that costs it least; its reductions and its gather of the updated weights run in two levels,
-as ours do. It does not forward, so a slice that several devices of a host lack crosses for each of them.
+It runs them in its scripts' order, with its ranks: stage * dp * tp + replica * tp + shard. Its switches send only
+what a device lacks, from inside the host where they can, but do not forward. In its favour, its reductions are
+reduce-scatters in two levels, its gradients switch as those shards, and only the end stages hold the tables.
 """
 
 import itertools
@@ -17,12 +17,13 @@ import numpy as np
 
 from hotspa_jax import load_config
 from hotspa_jax.config import BucketConfig
-from hotspa_jax.meshes.layouts import WeightSpec, working_layout
-from hotspa_jax.meshes.placement import Placement
-from hotspa_jax.meshes.route import Route, choose_route
+from hotspa_jax.meshes.layouts import WeightSpec, home_layout, working_layout
+from hotspa_jax.meshes.placement import Placement, device_factors
+from hotspa_jax.meshes.route import FP32, Route, choose_route
 from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
 from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.primes import prime_factors
 from hotspa_jax.reshard.plans import Move, Plan
 from hotspa_jax.reshard.transfers import Hosts, Leg, find_transfers
 
@@ -46,23 +47,20 @@ def unforwarded(weights: dict[str, WeightSpec], here: Placement, there: Placemen
     return elements
 
 
-def hotspa_scheme(weights: dict[str, WeightSpec], statics: Sequence[Route], hosts: Hosts) -> np.ndarray:
-    """`statics` are the strategies as static training places them, longest bucket first; that one updates."""
-    stops = [next(iter(route.stops.values())) for route in statics]
-    reductions = [split([Plan.of(list(r.reduce(s).values()), hosts)]) for r, s in zip(statics, stops, strict=True)]
-    gather = split(statics[0].plans()[:1])
-
-    def switches(order: Sequence[int]) -> np.ndarray:
-        ring = itertools.pairwise([0, *order, 0])
-        total = sum(unforwarded(weights, stops[a], stops[b], hosts) for a, b in ring) * BF16.itemsize
-        # A gradient has been reduced, so it moves between shards that have no copies.
-        for a, b in itertools.pairwise([*order, 0]):
-            sources, targets = statics[a].reduce(stops[a]), statics[b].reduce(stops[b])
-            moves = [Move(sources[key].target, targets[key].target, np.dtype(np.float32)) for key in sources]
-            total += split([Plan.of(moves, hosts)])
-        return total
-
-    return gather + sum(reductions) + min(map(switches, itertools.permutations(range(1, len(stops)))), key=sum)
+def hotspa_scheme(weights: dict[str, WeightSpec], buckets: Sequence[Bucket], hosts: Hosts) -> np.ndarray:
+    """`buckets` go shortest first. The longest runs last, and its strategy holds the optimizer's state."""
+    factors, stops, routes = device_factors(hosts), [], []
+    for bucket in buckets:
+        axes, strategy = tuple(range(len(factors))), bucket.strategy
+        tp, pp = axes[len(axes) - len(prime_factors(strategy.tp)) :], axes[: len(prime_factors(strategy.pp))]
+        stops.append(Placement(factors, strategy.chunks, tp, (), (), pp))
+        routes.append(Route(weights, BF16, hosts, stops[-1], {bucket: stops[-1]}))
+    gather, reductions = routes[-1].plans()[0], [route.plans()[1] for route in routes]
+    ring = itertools.pairwise([stops[-1], *stops])
+    weight_switches = sum(unforwarded(weights, here, there, hosts) for here, there in ring) * BF16.itemsize
+    shards = [(home_layout(w, a), home_layout(w, b)) for a, b in itertools.pairwise(stops) for w in weights.values()]
+    gradient_switches = Plan.of([Move(*pair, FP32) for pair in shards], hosts)
+    return weight_switches + split([gather, *reductions, gradient_switches])
 
 
 def compare(name: str, gpus: int, with_8k: bool) -> dict:
@@ -70,9 +68,8 @@ def compare(name: str, gpus: int, with_8k: bool) -> dict:
     model, hosts = resolve_architecture(config.model), tuple(gpu // 8 for gpu in range(gpus))
     weights = weight_specs(model)
     buckets = [bucket for bucket in resolve_buckets(config.buckets, gpus, model) if with_8k or bucket.max_len != 8192]
-    statics = [choose_route(weights, BF16, [bucket], hosts) for bucket in reversed(buckets)]
-    static = split(statics[-1].plans())
-    ours, theirs = split(choose_route(weights, BF16, buckets, hosts).plans()), hotspa_scheme(weights, statics, hosts)
+    static = split(choose_route(weights, BF16, buckets[:1], hosts).plans())
+    ours, theirs = split(choose_route(weights, BF16, buckets, hosts).plans()), hotspa_scheme(weights, buckets, hosts)
     return {
         "setting": f"{name}, {gpus} GPUs" + ("" if with_8k else ", no 8K"),
         "static": static.tolist(),

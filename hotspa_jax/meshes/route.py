@@ -87,12 +87,12 @@ class Costs:
     """Bytes over all devices, weighted by link. They count what is lacking, which is what the planner moves."""
 
     def __init__(self, weights: Mapping[str, WeightSpec], dtype: np.dtype, hosts: Hosts) -> None:
-        counts, devices = Counter(weights.values()), tuple(range(len(hosts)))
+        counts = Counter(weights.values())
 
         @functools.cache
         def copy(source: Layout, target: Layout) -> int:
             crossing = count_lacking(source, target, hosts) if any(hosts) else 0
-            return count_lacking(source, target, devices) + (BETWEEN_HOSTS - 1) * crossing
+            return count_lacking(source, target) + (BETWEEN_HOSTS - 1) * crossing
 
         @functools.cache
         def elements(here: Placement, there: Placement, from_home: bool = False) -> int:

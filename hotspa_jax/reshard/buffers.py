@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
+
+from hotspa_jax.reshard.layout import Layout
 
 AXIS = "devices"
 
@@ -19,6 +21,13 @@ def abstract_buffers(shape: Sequence[int], dtype: DTypeLike, mesh: Mesh) -> jax.
     """Describes buffers of `shape` on every device of `mesh`."""
     sharding = NamedSharding(mesh, P(mesh.axis_names))
     return jax.ShapeDtypeStruct((mesh.size * shape[0], *shape[1:]), dtype, sharding=sharding)
+
+
+def abstract_end(layout: Layout, dtype: DTypeLike, sharding: Sharding | None, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """Describes a global array under `sharding` or, without one, buffers."""
+    if sharding is None:
+        return abstract_buffers(layout.buffer_shape, dtype, mesh)
+    return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding)
 
 
 def view_as(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -17,6 +17,7 @@ class Leaf(NamedTuple):
     dtype: np.dtype
     source: Sharding | None  # None for a value that is tied to no device, such as a new optimizer's count
     target: Sharding
+    is_key: bool
 
     @property
     def is_planned(self) -> bool:
@@ -65,10 +66,6 @@ def describe(tree: Any, shardings: Any) -> tuple[Leaf, ...]:
     return leaves
 
 
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
     if not isinstance(target, Sharding):
         raise _error(path, f"has {target!r} for a sharding; give a jax.sharding.NamedSharding")
@@ -84,9 +81,9 @@ def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
         value, source = np.asarray(value), None
     else:
         raise _error(path, f"is a {type(value).__name__}, not an array")
-    if is_key(value):
+    if is_key := not isinstance(value.dtype, np.dtype):
         value = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
-    return Leaf(path, value.shape, value.dtype, source, target)
+    return Leaf(path, value.shape, value.dtype, source, target, is_key)
 
 
 def _ids(devices: Any) -> list[int]:

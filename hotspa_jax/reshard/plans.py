@@ -6,6 +6,7 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from hotspa_jax.reshard.layout import Layout
@@ -27,6 +28,9 @@ class Move:
     dtype: np.dtype
     summed: bool = False
     cast_from: DTypeLike | None = None  # the source's type, where it is not `dtype`
+    # Where an end is an ordinary global array rather than buffers, its sharding.
+    source_sharding: Sharding | None = None
+    target_sharding: Sharding | None = None
 
     @property
     def source_dtype(self) -> np.dtype:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from hotspa_jax.reshard.buffers import AXIS, abstract_buffers
+from hotspa_jax.reshard.buffers import AXIS, abstract_end
 from hotspa_jax.reshard.messages import Message
 from hotspa_jax.reshard.plans import Move
 from hotspa_jax.reshard.transfers import Hosts, Leg
@@ -28,7 +28,7 @@ class _Bundle:
 
 @functools.lru_cache(maxsize=512)
 def compile_moves(moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: int) -> jax.stages.Compiled:
-    """`(copied, summed) -> (targets, spent)`, over lists of buffers in the order of `moves`.
+    """`(copied, summed) -> (targets, spent)`, over lists of arrays in the order of `moves`.
 
     Partial sums are added up in place before they leave a host, so `summed` is donated and comes back as
     `spent`: XLA writes into an argument only when that is also a result.
@@ -45,13 +45,38 @@ def compile_moves(moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_byt
         return results, [source for source, move in zip(sources, moves, strict=True) if move.summed]
 
     switch = jax.shard_map(run, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
+    copies = [move for move in moves if not move.summed]
+
+    def run_on_arrays(copied: list[Array], summed: list[Array]) -> tuple[list[Array], list[Array]]:
+        copied = [_relabel(x, m.source_sharding, to_buffers=True) for x, m in zip(copied, copies, strict=True)]
+        targets, spent = switch(copied, summed)
+        return [_relabel(x, m.target_sharding, to_buffers=False) for x, m in zip(targets, moves, strict=True)], spent
+
     arguments = [
-        [abstract_buffers(m.source.buffer_shape, m.source_dtype, mesh) for m in moves if m.summed == summed]
+        [abstract_end(m.source, m.source_dtype, m.source_sharding, mesh) for m in moves if m.summed == summed]
         for summed in (False, True)
     ]
-    with jax.set_mesh(mesh):
-        jitted = jax.jit(switch, donate_argnums=1, out_shardings=NamedSharding(mesh, P(AXIS)), keep_unused=True)
+    stacked = NamedSharding(mesh, P(AXIS))
+    results = [move.target_sharding or stacked for move in moves], stacked
+    with jax.set_mesh(None):
+        jitted = jax.jit(run_on_arrays, donate_argnums=1, out_shardings=results, keep_unused=True)
         return jitted.lower(*arguments).compile()
+
+
+def can_relabel(sharding: object, mesh: Mesh) -> bool:
+    """Whether a program on `mesh` can take and give arrays under `sharding`: one program has one device order."""
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.explicit_axes:
+        return False
+    return list(sharding.mesh.devices.flat) == list(mesh.devices.flat)
+
+
+def _relabel(x: Array, sharding: Any, to_buffers: bool) -> Array:
+    """Between a global array and its devices' buffers. It compiles to nothing."""
+    if sharding is None:
+        return x
+    specs = sharding.spec, P(sharding.mesh.axis_names)
+    here, there = specs if to_buffers else specs[::-1]
+    return jax.shard_map(lambda x: x, mesh=sharding.mesh, in_specs=here, out_specs=there, check_vma=False)(x)
 
 
 def _wire_type(move: Move) -> np.dtype:

@@ -1,5 +1,6 @@
 """A switch: moves grouped into chunks that run one after another and free their sources as they go."""
 
+import dataclasses
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
@@ -7,18 +8,20 @@ from typing import Generic, TypeVar
 import jax
 from jax.sharding import Mesh
 
+from hotspa_jax.reshard.buffers import abstract_end, view_as
 from hotspa_jax.reshard.plans import Move, Plan
-from hotspa_jax.reshard.program import compile_moves
+from hotspa_jax.reshard.program import can_relabel, compile_moves
 from hotspa_jax.reshard.transfers import Hosts
 
-MESSAGE_BYTES = 64 * 2**20  # large enough for a link's full bandwidth
+# On a GPU, enough for a link's full bandwidth. On a CPU, little enough that a message's memory stays in the cache.
+MESSAGE_BYTES = {"gpu": 64 * 2**20, "cpu": int(float(__import__("os").environ.get("MB", 2)) * 2**20)}
 CHUNKS = 16  # a chunk of small tensors holds at most this share of a layout
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Switch(Generic[Key]):
-    """Compiled moves over named buffers.
+    """Compiled moves over named arrays.
 
     Beyond the larger layout, a switch needs memory for the smaller side of one chunk and for its messages.
     Each chunk is a program to compile and launch, so none is cut below `min_chunk_bytes`; with None, for
@@ -31,23 +34,42 @@ class Switch(Generic[Key]):
         layout_bytes = max(sum(m.source_bytes for m in moves.values()), sum(m.target_bytes for m in moves.values()))
         floor = min_chunk_bytes or sys.maxsize
         chunk_bytes = max(layout_bytes // CHUNKS, floor)
-        message_bytes = min(max(chunk_bytes // 8, floor), MESSAGE_BYTES)
-        self.chunks = [
-            (keys, compile_moves(tuple(moves[key] for key in keys), mesh, hosts, message_bytes))
-            for keys in _chunk(moves, chunk_bytes)
-        ]
+        on_cpus = mesh.devices.flat[0].platform == "cpu"
+        message_bytes = min(max(chunk_bytes // 8, floor), MESSAGE_BYTES["cpu" if on_cpus else "gpu"])
         # A GPU frees and allocates in the order of its stream. A CPU allocates whatever has been launched.
-        self._waits = mesh.devices.flat[0].platform == "cpu"
+        self._waits = on_cpus
 
-    def __call__(self, buffers: dict[Key, jax.Array]) -> None:
-        """Replace each buffer with its target. A source is freed once nothing else refers to it."""
+        # An end that no program can take or give as it is gets a view, which costs Python's time but copies nothing.
+        self._views_in: dict[Key, jax.ShapeDtypeStruct] = {}
+        self._views_out: dict[Key, jax.ShapeDtypeStruct] = {}
+        compiled = {}
+        for key, move in moves.items():
+            source, target = move.source_sharding, move.target_sharding
+            if move.changes_nothing:
+                if source != target:
+                    self._views_out[key] = abstract_end(move.target, move.dtype, target, mesh)
+                continue
+            if source is not None and not can_relabel(source, mesh):
+                self._views_in[key], source = abstract_end(move.source, move.source_dtype, None, mesh), None
+            if target is not None and not can_relabel(target, mesh):
+                self._views_out[key], target = abstract_end(move.target, move.dtype, target, mesh), None
+            compiled[key] = dataclasses.replace(move, source_sharding=source, target_sharding=target)
+        self.chunks = [
+            (keys, compile_moves(tuple(compiled[key] for key in keys), mesh, hosts, message_bytes))
+            for keys in _chunk(compiled, chunk_bytes)
+        ]
+
+    def __call__(self, arrays: dict[Key, jax.Array]) -> None:
+        """Replace each array with its target. A source is freed once nothing else refers to it."""
+        arrays |= {key: view_as(arrays[key], like) for key, like in self._views_in.items()}
         for number, (keys, program) in enumerate(self.chunks):
             if number and self._waits:
-                jax.block_until_ready(buffers)
-            copied = [buffers.pop(key) for key in keys if not self.moves[key].summed]
-            summed = [buffers.pop(key) for key in keys if self.moves[key].summed]
-            buffers.update(zip(keys, program(copied, summed)[0], strict=True))
+                jax.block_until_ready(arrays)
+            copied = [arrays.pop(key) for key in keys if not self.moves[key].summed]
+            summed = [arrays.pop(key) for key in keys if self.moves[key].summed]
+            arrays.update(zip(keys, program(copied, summed)[0], strict=True))
             del copied, summed
+        arrays |= {key: view_as(arrays[key], like) for key, like in self._views_out.items()}
 
 
 def _chunk(moves: Mapping[Key, Move], limit: int) -> list[list[Key]]:
@@ -58,7 +80,7 @@ def _chunk(moves: Mapping[Key, Move], limit: int) -> list[list[Key]]:
 
     chunks: list[list[Key]] = []
     room = 0
-    for key in sorted((key for key, move in moves.items() if not move.changes_nothing), key=urgency):
+    for key in sorted(moves, key=urgency):
         size = max(moves[key].source_bytes, moves[key].target_bytes)
         if size > room or not chunks:
             chunks.append([])

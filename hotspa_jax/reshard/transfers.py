@@ -126,25 +126,31 @@ def count_traffic(source: Layout, target: Layout, hosts: Hosts) -> np.ndarray:
     return traffic.reshape(n, n)
 
 
-def count_lacking(source: Layout, target: Layout, groups: Hosts) -> int:
-    """The elements that groups of devices want and do not hold, summed over the groups.
-
-    With a group for each device, this is the least that any copy moves; with one for each host, the least
-    that crosses between hosts. It costs far less than finding the transfers.
+def count_lacking(source: Layout, target: Layout, hosts: Hosts | None = None) -> int:
+    """The elements that devices want and do not hold: the least that any copy moves. Given `hosts`, those
+    that hosts want and do not hold: the least that crosses. It costs far less than finding the transfers.
     """
-    group = np.array(groups)
-
-    def distinct(boxes: Boxes) -> np.ndarray:
-        return np.unique(boxes.tiles.of_device * len(group) + group, return_index=True)[1]
-
     lacking = 0
     for want in target.parts:
-        wanters = distinct(want)
-        lacking += (want.stops - want.starts)[wanters].prod(axis=1).sum()
+        starts, stops = _by_group(want, hosts)
+        lacking += (stops - starts).prod(axis=0).sum()
         for have in source.parts:
-            holders = distinct(have)
-            i, j = join(group[holders], group[wanters])
-            low = np.maximum(have.starts[holders[i]], want.starts[wanters[j]])
-            high = np.minimum(have.stops[holders[i]], want.stops[wanters[j]])
-            lacking -= np.maximum(high - low, 0).prod(axis=1).sum()
+            held_starts, held_stops = _by_group(have, hosts)
+            low = np.maximum(starts[:, :, None], held_starts[:, None])
+            high = np.minimum(stops[:, :, None], held_stops[:, None])
+            lacking -= np.maximum(high - low, 0).prod(axis=0).sum()
     return int(lacking)
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_group(boxes: Boxes, hosts: Hosts | None) -> np.ndarray:
+    """[2, ndim, boxes, groups]: the starts and stops of each device's or host's distinct boxes, padded with none."""
+    bounds = np.stack([boxes.starts.T, boxes.stops.T])
+    if hosts is None:
+        return np.ascontiguousarray(bounds[:, :, None])
+    distinct = np.unique(boxes.tiles.of_device * len(hosts) + hosts, return_index=True)[1]
+    host = np.array(hosts)[distinct]
+    place = rank_in_group(host)
+    table = np.zeros((*bounds.shape[:2], place.max() + 1, max(hosts) + 1), np.int64)
+    table[:, :, place, host] = bounds[:, :, distinct]
+    return table

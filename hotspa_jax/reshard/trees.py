@@ -1,6 +1,5 @@
 """`plan` and `reshard`: the planner and the executor, for any pytree of JAX arrays."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -8,10 +7,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from hotspa_jax.reshard.buffers import abstract_buffers, flat_mesh, view_as
+from hotspa_jax.reshard.buffers import flat_mesh, view_as
 from hotspa_jax.reshard.hosts import find_hosts, number_hosts
 from hotspa_jax.reshard.layout import Layout
-from hotspa_jax.reshard.leaves import Leaf, describe, is_key
+from hotspa_jax.reshard.leaves import Leaf, describe
 from hotspa_jax.reshard.plans import Move, Plan
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.reshard.transfers import Hosts
@@ -47,49 +46,32 @@ def reshard(tree: Tree, shardings: Any, *, donate: bool = False, host_of: HostOf
     for leaf, value in zip(leaves, values, strict=True):
         if isinstance(value, jax.ShapeDtypeStruct):
             raise leaf.error("holds no values; only `plan` takes a ShapeDtypeStruct")
-    groups = _compile(leaves, donate, host_of)
+    switches = _compile(leaves, donate, host_of)
     with jax.set_mesh(None):
         # All that can fail comes before the first donation.
-        results = {i: leaf.place(values[i]) for i, leaf in enumerate(leaves) if not leaf.is_planned}
-        arrays = {i: value for i, value in enumerate(values) if i not in results}
+        placed = {i: leaf.place(values[i]) for i, leaf in enumerate(leaves) if not leaf.is_planned}
+        arrays = {i: value for i, value in enumerate(values) if i not in placed}
         if donate:
             arrays = _take_over(arrays)
-        arrays = {i: jax.random.key_data(a) if is_key(a) else a for i, a in arrays.items()}
-        for group in groups:
-            results |= group.run(arrays)
-        results |= {i: view_as(scalar, leaves[i].result) for i, scalar in arrays.items()}
-        for i, value in enumerate(values):
-            if is_key(value) and leaves[i].is_planned:
-                results[i] = jax.random.wrap_key_data(results[i], dtype=value.dtype)
-    return jax.tree.unflatten(structure, [results[i] for i in range(len(values))])
+        keys = [i for i in arrays if leaves[i].is_key]
+        arrays |= {i: jax.random.key_data(arrays[i]) for i in keys}
+        for switch in switches:
+            switch(arrays)
+        arrays |= {i: view_as(scalar, leaves[i].result) for i, scalar in arrays.items() if not leaves[i].shape}
+        arrays |= {i: jax.random.wrap_key_data(arrays[i], dtype=values[i].dtype) for i in keys} | placed
+    return jax.tree.unflatten(structure, [arrays[i] for i in range(len(values))])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Group:
-    """The leaves that lie on one set of devices."""
-
-    switch: Switch[int]
-    buffers: dict[int, jax.ShapeDtypeStruct]  # of the leaves that move
-    results: dict[int, jax.ShapeDtypeStruct]
-
-    def run(self, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        """Take this group's leaves out of `arrays`, so that nothing else keeps them alive, and move them."""
-        moving = {i: arrays.pop(i) for i in self.results}
-        moving |= {i: view_as(moving[i], like) for i, like in self.buffers.items()}
-        self.switch(moving)
-        return {i: view_as(moving[i], like) for i, like in self.results.items()}
+def programs(tree: Any, shardings: Any, donate: bool = False) -> list[jax.stages.Compiled]:
+    """What `reshard` would run, for audits of its bytes and memory."""
+    return [program for switch in _compile(describe(tree, shardings), donate, None) for _, program in switch.chunks]
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(leaves: tuple[Leaf, ...], donate: bool, host_of: HostOf | None) -> list[_Group]:
-    groups = []
-    for devices, moves in _moves(leaves).items():
-        mesh = flat_mesh(devices)
-        switch = Switch(moves, mesh, _hosts(devices, host_of), MIN_CHUNK_BYTES if donate else None)
-        moving = {i: move for i, move in moves.items() if not move.changes_nothing}
-        buffers = {i: abstract_buffers(m.source.buffer_shape, m.dtype, mesh) for i, m in moving.items()}
-        groups.append(_Group(switch, buffers, {i: leaves[i].result for i in moves}))
-    return groups
+def _compile(leaves: tuple[Leaf, ...], donate: bool, host_of: HostOf | None) -> list[Switch[int]]:
+    """A switch for each set of devices that leaves lie on."""
+    floor = MIN_CHUNK_BYTES if donate else None
+    return [Switch(moves, flat_mesh(on), _hosts(on, host_of), floor) for on, moves in _moves(leaves).items()]
 
 
 def _moves(leaves: Sequence[Leaf]) -> dict[Devices, dict[int, Move]]:
@@ -101,7 +83,9 @@ def _moves(leaves: Sequence[Leaf]) -> dict[Devices, dict[int, Move]]:
         if leaf.is_planned and leaf.shape:
             devices = _in_order(leaf.target.device_set)
             source, target = (layout(sharding, leaf.shape, devices) for sharding in (leaf.source, leaf.target))
-            groups.setdefault(devices, {})[i] = Move(source, target, leaf.dtype)
+            groups.setdefault(devices, {})[i] = Move(
+                source, target, leaf.dtype, source_sharding=leaf.source, target_sharding=leaf.target
+            )
     return groups
 
 

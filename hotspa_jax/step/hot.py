@@ -1,11 +1,12 @@
 """The hot switch: one batch's gradient, with each bucket run under its own strategy."""
 
+import dataclasses
 import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +16,14 @@ from jax.sharding import NamedSharding
 from hotspa_jax.config import DataConfig
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import Corpus
-from hotspa_jax.meshes.layouts import home_layout, home_spec
+from hotspa_jax.meshes.layouts import home_spec
 from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.meshes.route import FP32, Moves, choose_route
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
 from hotspa_jax.planner.costs import CostModel
 from hotspa_jax.planner.machines import machine_for
-from hotspa_jax.reshard.buffers import abstract_buffers, flat_mesh, view_as
+from hotspa_jax.reshard.buffers import flat_mesh
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.run import peers
@@ -61,10 +62,6 @@ class HotStep:
             name: jax.ShapeDtypeStruct(w.shape, FP32, sharding=NamedSharding(self.mesh, home_spec(w, route.home)))
             for name, w in specs.items()
         }
-        self._home_buffers = {
-            name: abstract_buffers(home_layout(w, route.home).buffer_shape, FP32, self._flat_mesh)
-            for name, w in specs.items()
-        }
         gloo = hosts if devices[0].platform == "cpu" else None
         self.costs = CostModel(model, route, machine_for(devices[0].platform, devices[0].device_kind))
         self.programs = {
@@ -78,8 +75,10 @@ class HotStep:
     def compile(self) -> None:
         """Every program that any batch can need, whichever of its buckets are empty."""
         route, stops = self.route, self.route.stops
-        moves: dict[tuple[Bucket | None, Bucket | None], Moves] = {(HOME, HOME): route.spread()}
-        moves |= {(HOME, bucket): route.enter(stops[bucket]) for bucket in stops}
+        moves: dict[tuple[Bucket | None, Bucket | None], Moves] = {
+            (HOME, HOME): self._at_home(route.spread(), "target")
+        }
+        moves |= {(HOME, bucket): self._at_home(route.enter(stops[bucket]), "source") for bucket in stops}
         moves |= {(a, b): route.switch(stops[a], stops[b]) for a, b in itertools.combinations(stops, 2)}
         moves |= {(bucket, HOME): route.reduce(stops[bucket]) for bucket in stops}
         # XLA compiles without the interpreter's lock, so threads do help.
@@ -98,7 +97,7 @@ class HotStep:
     def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]]) -> Sums:
         """Only `buffers` refers to the working weights and the gradient, so each switch frees them as it goes."""
         path = [bucket for bucket in self.route.stops if bucket in calls]
-        buffers = _tag("weight", {name: view_as(master[name], like) for name, like in self._home_buffers.items()})
+        buffers = _tag("weight", master)
         self.switches[HOME, path[0]](buffers)
         loss = self._start_sums(path[0], buffers)
 
@@ -110,9 +109,13 @@ class HotStep:
             self.switches[bucket, following](buffers)
         self.switches[HOME, HOME](buffers)
 
-        gradient = {name: view_as(buffers["gradient", name], like) for name, like in self.home.items()}
         legs = itertools.pairwise([HOME, *path, HOME, HOME])
-        return Sums(gradient, loss, sum(self.switches[leg].plan.bytes_received for leg in legs))
+        return Sums(_untag("gradient", buffers), loss, sum(self.switches[leg].plan.bytes_received for leg in legs))
+
+    def _at_home(self, moves: Moves, end: str) -> Moves:
+        """At home, weights and gradients are ordinary global arrays."""
+        shardings: dict[str, Any] = {name: like.sharding for name, like in self.home.items()}
+        return {key: dataclasses.replace(m, **{f"{end}_sharding": shardings[key[1]]}) for key, m in moves.items()}
 
     def _start_sums(self, bucket: Bucket, buffers: Buffers) -> Array:
         gradient, loss = self._zeros[bucket]()

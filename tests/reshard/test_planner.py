@@ -31,7 +31,7 @@ def test_devices_and_hosts_receive_exactly_what_they_lack(case):
     on_host = [np.equal(hosts, host) for host in set(hosts)]
     assert plan.bytes_between_hosts == sum((want[on].any(0) & ~have[on].any(0)).sum() for on in on_host)
     assert count_lacking(source, target, hosts) == plan.bytes_between_hosts
-    assert count_lacking(source, target, tuple(range(len(hosts)))) == plan.bytes_received
+    assert count_lacking(source, target) == plan.bytes_received
 
 
 @settings(max_examples=300)

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from hotspa_jax.reshard import plan, reshard, switch
 from hotspa_jax.reshard.audit import find_collectives
 from hotspa_jax.reshard.leaves import describe
-from hotspa_jax.reshard.trees import _compile
+from hotspa_jax.reshard.trees import _compile, programs
+from hotspa_jax.run.compiles import record_compiles
 
 TYPES = [np.float32, jnp.bfloat16, np.float16, np.int8, np.uint32, np.bool_, np.complex64, jnp.float8_e4m3fn]
 
@@ -23,12 +24,6 @@ def sharding(*spec, shape=(4, 2), order=range(8)):
 
 def put(array, *spec, **mesh):
     return jax.device_put(array, sharding(*spec, **mesh))
-
-
-def programs_of(tree, shardings, donate=False):
-    return [
-        program for group in _compile(describe(tree, shardings), donate, None) for _, program in group.switch.chunks
-    ]
 
 
 @st.composite
@@ -68,7 +63,7 @@ def test_the_result_is_bit_exact_and_only_what_is_lacked_moves(case, donate):
     expected = [np.array(jnp.copy(array)) for array in arrays]
     planned = plan(arrays, targets).bytes_received
     assert planned == sum(map(bytes_lacked, arrays, targets))
-    found = [c for p in programs_of(arrays, targets, donate) for c in find_collectives(p, targets[0].num_devices)]
+    found = [c for p in programs(arrays, targets, donate) for c in find_collectives(p, targets[0].num_devices)]
     assert sum(c.bytes_received * c.times for c in found) == planned
 
     moved = reshard(arrays, targets, donate=donate)
@@ -86,23 +81,32 @@ def test_there_and_back_between_meshes_that_order_devices_differently():
     np.testing.assert_array_equal(reshard(reshard(jax.device_put(whole, here), there), here), whole)
 
 
+def test_meshes_with_explicit_axes_work_too():
+    mesh = jax.make_mesh((4, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    whole, target = np.arange(64.0, dtype=np.float32).reshape(8, 8), NamedSharding(mesh, P(None, "a"))
+    with jax.set_mesh(mesh):
+        moved = reshard(jax.device_put(whole, P("a", "b")), target, donate=True)
+        np.testing.assert_array_equal(moved + 1, whole + 1)
+    assert moved.sharding == target
+
+
 def test_both_axes_move_to_another_dimension_with_no_full_size_temporary():
     array = put(np.zeros((64, 64, 64), np.float32), ("a", "b"))
-    [program] = programs_of(array, sharding(None, ("a", "b")))
+    [program] = programs(array, sharding(None, ("a", "b")))
     assert program.memory_analysis().temp_size_in_bytes <= 2.1 * array.nbytes / 8
 
 
 def test_small_tensors_share_one_message():
     tree = [put(np.zeros((8, n), np.float32), ("a", "b")) for n in range(1, 9)]
-    [program] = programs_of(tree, sharding())
+    [program] = programs(tree, sharding())
     assert [c.kind for c in find_collectives(program, 8)] == ["all-gather"]
 
 
 def test_a_large_tensor_goes_in_rounds_of_bounded_size(monkeypatch):
-    monkeypatch.setattr(switch, "MESSAGE_BYTES", 2**14)
+    monkeypatch.setitem(switch.MESSAGE_BYTES, "cpu", 2**14)
     whole = np.arange(2**18, dtype=np.float32).reshape(256, 1024)
     array, target = put(whole, ("a", "b")), sharding("a")
-    [program] = programs_of(array, target)
+    [program] = programs(array, target)
     assert program.memory_analysis().temp_size_in_bytes < 3 * 2**14
     assert [c.times for c in find_collectives(program, 8)] == [8]
     np.testing.assert_array_equal(reshard(array, target), whole)
@@ -111,7 +115,7 @@ def test_a_large_tensor_goes_in_rounds_of_bounded_size(monkeypatch):
 def test_a_donating_move_frees_each_chunk_before_the_next():
     tree = [put(np.full((256, 256), n, np.float32), "a") for n in range(16)]
     target, live = sharding(None, "a"), []
-    [group] = _compile(describe(tree, target), True, None)
+    [compiled] = _compile(describe(tree, target), True, None)
 
     def watched(program):
         def run(*buffers):
@@ -120,10 +124,10 @@ def test_a_donating_move_frees_each_chunk_before_the_next():
 
         return run
 
-    chunks = list(group.switch.chunks)
-    group.switch.chunks[:] = [(keys, watched(program)) for keys, program in chunks]
+    chunks = list(compiled.chunks)
+    compiled.chunks[:] = [(keys, watched(program)) for keys, program in chunks]
     moved = reshard(tree, target, donate=True)
-    group.switch.chunks[:] = chunks
+    compiled.chunks[:] = chunks
     assert len(live) == 16 and max(map(len, live)) <= len(live[0])
     assert [float(array[0, 0]) for array in moved] == list(range(16))
 
@@ -143,8 +147,6 @@ def test_optimizer_state_keys_and_repeated_arrays_move_under_a_callers_mesh():
 
 
 def test_a_second_move_compiles_nothing():
-    from hotspa_jax.run.compiles import record_compiles
-
     first, second = (put(np.zeros((8, 6), np.float32), "a") for _ in range(2))
     with record_compiles() as cold:
         reshard(first, sharding(None, "b"), donate=True)
