@@ -1,6 +1,6 @@
 """How long a save holds training up, and how much host memory a save and a restore take in each process.
 
-    python benchmarks/checkpoint.py [--processes 4] [--hidden 512] [--layers 8] [--tokens 1024]
+    python benchmarks/checkpoint.py [--processes 4] [--hidden 512] [--layers 8] [--tokens 256]
 
 Each process has one CPU device, so "device" memory is host memory too: a restore must at least take the
 process's own share of the state. Memory is the rise of the peak resident set, which needs Linux and glibc.
@@ -29,7 +29,7 @@ def main() -> int:
     parser.add_argument("--processes", type=int, default=4, choices=(2, 4, 8))
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=1024, help="a step")
+    parser.add_argument("--tokens", type=int, default=256, help="a step")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:

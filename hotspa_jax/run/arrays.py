@@ -59,6 +59,9 @@ def read(path: Path, like: Any) -> Any:
     with _orbax() as ocp:
         context = ocp.Context()
         context.pytree.loading.partial_load = True
+        # Unbounded, all of a host's shards would be in its memory at once. Orbax needs room for any one read.
+        largest = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
+        context.memory.read_concurrent_bytes = largest + 2**20
         context.multiprocessing.primary_host = peers.rank()
         context.multiprocessing.active_processes = {peers.rank()}
         with context:

@@ -47,6 +47,8 @@ def cache_folder(default: Path) -> str:
 def caching(folder: str) -> Iterator[None]:
     """Cache what compiles in this block, however quickly. The caller's own programs keep the caller's settings."""
     ours = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}
+    if jax.__version_info__ < (0, 11):  # the autotuner's path would be in every key, so a moved folder would miss
+        ours["jax_persistent_cache_enable_xla_caches"] = "none"
     theirs = {name: getattr(jax.config, name) for name in ours}
     _configure(ours)
     try:
