@@ -4,9 +4,15 @@ A mask is two arrays, `first` and `last`: query i sees keys first[i] to last[i].
 causality, packing, a window, and a share of a row's queries, and no kernel needs to know which it is.
 """
 
+import math
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
+Ref = Any  # A kernel's view of an array in GPU memory
+
+LOG2_E = math.log2(math.e)  # The GPU kernels keep scores in base 2, the GPU's native exponential
 # Where a running maximum starts. It is finite so that a hidden score, -inf, less this is not NaN.
 LOWEST_SCORE = -1e30
 
@@ -15,6 +21,10 @@ def pad_to_multiple(x: Array, multiple: int, axis: int = 0, mode: str = "constan
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return jnp.pad(x, widths, mode) if widths[axis][1] else x
+
+
+def hide(scores: Array, first: Array, key: Array, last: Array) -> Array:
+    return jnp.where((first <= key) & (key <= last), scores, -jnp.inf)
 
 
 def block_ranges(first: Array, last: Array, block: int) -> tuple[Array, Array]:

@@ -1,10 +1,11 @@
 """Attention over one row: the kernels behind one differentiable function, and the choice among them."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from hotspa_jax.errors import InputError
 from hotspa_jax.pallas import portable, triton
+from hotspa_jax.pallas.support import candidates, obstacle, refusal
 
 
 class Kernel(NamedTuple):
@@ -22,16 +23,27 @@ class Kernel(NamedTuple):
     backward: Callable[..., tuple[Array, Array, Array]]  # (..., lse, delta, d_out) -> dq, dk, dv
 
 
+def _mosaic(name: str, interpret: bool = False) -> Callable[..., Any]:
+    """The forward or backward pass, imported on first use: that is slow, and fails on an older JAX."""
+
+    def run(*arrays: Array, **options: Any) -> Any:
+        module = importlib.import_module(f"hotspa_jax.pallas.mosaic.{name}")
+        return getattr(module, name)(*arrays, interpret=interpret, **options)
+
+    return run
+
+
 KERNELS = {
     "portable": Kernel(portable.forward, portable.backward),
     "triton": Kernel(triton.forward, triton.backward),
+    "mosaic": Kernel(_mosaic("forward"), _mosaic("backward")),
     "triton-interpret": Kernel(
         functools.partial(triton.forward, interpret=True), functools.partial(triton.backward, interpret=True)
     ),
+    "mosaic-interpret": Kernel(_mosaic("forward", interpret=True), _mosaic("backward", interpret=True)),
 }
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def attend(q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str) -> Array:
     """Attention in which query i sees keys first[i] to last[i], both included.
 
@@ -39,44 +51,54 @@ def attend(q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str)
     order, with 0 <= first <= last < keys. `kernel` is a key of KERNELS. A checkpoint policy that saves the
     name "attention" keeps the forward kernel from running again in the backward pass.
     """
-    return KERNELS[kernel].forward(q, k, v, first, last)[0]
+    return attend_with_lse(q, k, v, first, last, kernel)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def attend_with_lse(q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str) -> tuple[Array, Array]:
+    """`attend`, and the log-sum-exp of each query's scores: fp32 [queries, heads]. Both are differentiable."""
+    return KERNELS[kernel].forward(q, k, v, first, last)
 
 
 def _attend_forward(
     q: Array, k: Array, v: Array, first: Array, last: Array, kernel: str
-) -> tuple[Array, tuple[Array, ...]]:
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
     out, lse = (checkpoint_name(x, "attention") for x in KERNELS[kernel].forward(q, k, v, first, last))
-    return out, (q, k, v, first, last, lse, out)
+    return (out, lse), (q, k, v, first, last, lse, out)
 
 
-def _attend_backward(kernel: str, residuals: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
-    *inputs, lse, out = residuals
-    # The softmax's gradient needs sum(weights * d_weights) over all keys, which equals this.
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=2)
+def _attend_backward(kernel: str, residuals: tuple[Array, ...], gradients: tuple[Array, Array]) -> tuple[Any, ...]:
+    (*inputs, lse, out), (d_out, d_lse) = residuals, gradients
+    # d_scores = weights * (d_weights - delta). The softmax puts sum(weights * d_weights) in delta, which equals
+    # sum(out * d_out), and the log-sum-exp, whose own gradient is the weights, takes d_lse from it.
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=2) - d_lse
     return *KERNELS[kernel].backward(*inputs, lse, delta, d_out), None, None
 
 
-attend.defvjp(_attend_forward, _attend_backward)
+attend_with_lse.defvjp(_attend_forward, _attend_backward)
 
 
 def choose_kernel(name: str, device: jax.Device, dtype: DTypeLike, heads: int, kv_heads: int, head_dim: int) -> str:
     """Resolve `name`, "auto" or a kernel's, for one of this process's devices.
 
-    Triton must first match the portable path there. If it does not, "auto" warns and falls back.
+    A GPU kernel must first match the portable path there. If it does not, "auto" warns and tries the next.
     """
-    if name != "auto" and name not in KERNELS:
-        raise InputError(f"attention: {name!r} is not one of auto, {', '.join(KERNELS)}")
-    if name == "auto" and device.platform != "gpu":
-        return "portable"
-    if name not in ("auto", "triton"):
-        return name
-    fault = _triton_fault(device, jnp.dtype(dtype), heads, kv_heads, head_dim)
-    if fault is None:
-        return "triton"
-    if name == "triton":
-        raise InputError(f"attention: triton cannot be used, because {fault}. Choose auto or portable.")
-    _warn_once(f"attention: using the slower portable path instead of triton, because {fault}")
-    return "portable"
+    capability = str(getattr(device, "compute_capability", "unknown")) if device.platform == "gpu" else None
+    kernels = candidates(name, capability, dtype, head_dim)
+    if name == "auto" and capability and (cause := obstacle("triton", capability, dtype, head_dim)):
+        _warn_once(f"attention: using the slower portable path, not triton, because {cause}")
+    if name == "mosaic-interpret" and len(jax.devices("cpu")) < 4:  # XLA starts a thread a device, at least
+        raise refusal(name, "its warpgroups can deadlock with fewer than 4 CPU devices (set JAX_NUM_CPU_DEVICES)")
+    for kernel in kernels:
+        if kernel not in ("triton", "mosaic"):
+            break
+        fault = _fault(kernel, device, jnp.dtype(dtype), heads, kv_heads, head_dim)
+        if fault is None:
+            break
+        if kernel == name:
+            raise refusal(kernel, fault)
+        _warn_once(f"attention: using a slower kernel than {kernel}, because {fault}")
+    return kernel
 
 
 @functools.cache
@@ -85,16 +107,10 @@ def _warn_once(message: str) -> None:
 
 
 @functools.cache
-def _triton_fault(device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int) -> str | None:
-    """Why Triton cannot serve this case, or None if it can."""
-    capability = str(getattr(device, "compute_capability", ""))  # "9.0", or "gfx942" on AMD
-    major = capability.partition(".")[0]
-    if not (device.platform == "gpu" and major.isdigit() and int(major) >= 8):
-        found = f"{device.device_kind} ({capability})" if capability else device.device_kind
-        return f"it needs an NVIDIA GPU of compute capability 8.0 or later, and the device is {found}"
+def _fault(kernel: str, device: jax.Device, dtype: np.dtype, heads: int, kv_heads: int, head_dim: int) -> str | None:
     # JAX's tracing state is per thread, so a new one escapes any jit or mesh that the caller is in.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_kernel_fault, "triton", device, dtype, heads, kv_heads, head_dim).result()
+        return thread.submit(_kernel_fault, kernel, device, dtype, heads, kv_heads, head_dim).result()
 
 
 def _kernel_fault(
@@ -108,8 +124,8 @@ def _kernel_fault(
     arrays = [random.normal(size=(len(first), n, head_dim)) for n in (heads, kv_heads, kv_heads, heads)]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def run(kernel: str, q: Array, k: Array, v: Array, d_out: Array, *ranges: Array) -> tuple[Array, ...]:
-        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, *ranges, kernel), q, k, v)
+    def run(kernel: str, q: Array, k: Array, v: Array, d_out: Array, first: Array, last: Array) -> tuple[Array, ...]:
+        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, first, last, kernel), q, k, v)
         return out, *pull_back(d_out)
 
     case = f"on {device.device_kind} with {dtype} heads of {head_dim}"

@@ -9,7 +9,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hotspa_jax.pallas.blocks import LOWEST_SCORE, block_ranges, key_span, pad_to_multiple
+from hotspa_jax.pallas.blocks import LOWEST_SCORE, block_ranges, hide, key_span, pad_to_multiple
 
 BLOCK = 64
 
@@ -90,8 +90,7 @@ def _ranges(first: Array, last: Array) -> tuple[Array, ...]:
 def _hide(scores: Array, first: Array, last: Array, j: Array) -> Array:
     """scores: [kv_heads, group * BLOCK, BLOCK], against key block j. first, last: [BLOCK]."""
     key = j * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)
-    visible = (first[:, None] <= key) & (key <= last[:, None])
-    return jnp.where(visible, scores.reshape(-1, BLOCK, BLOCK), -jnp.inf).reshape(scores.shape)
+    return hide(scores.reshape(-1, BLOCK, BLOCK), first[:, None], key, last[:, None]).reshape(scores.shape)
 
 
 def _at(tiles: Array, j: Array) -> Array:

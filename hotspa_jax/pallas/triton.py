@@ -6,7 +6,6 @@ atomics and results repeat exactly. Scores are in base 2, the GPU's native expon
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,13 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
+from jax.extend.backend import get_default_device
 
-from hotspa_jax.pallas.blocks import LOWEST_SCORE, block_ranges, meetings, pad_to_multiple, schedule
+from hotspa_jax.pallas.blocks import LOG2_E, LOWEST_SCORE, Ref, block_ranges, hide, meetings, pad_to_multiple, schedule
 
-Ref = Any  # A kernel's view of an array in GPU memory
 State = TypeVar("State")
-
-_LOG2_E = math.log2(math.e)
 
 
 class Tiling(NamedTuple):
@@ -32,29 +29,35 @@ class Tiling(NamedTuple):
 
 
 def _tilings(x: Array) -> tuple[Tiling, Tiling]:
-    """Forward and backward, to fit the 99 KiB of shared memory that the smallest Ampere GPUs have."""
+    """Forward and backward. For 16-bit heads of up to 128, large tiles that spill no registers on A100 or H100.
+
+    All but Hopper's fit the 99 KiB of shared memory that the smallest Ampere GPUs have.
+    """
+    hopper = getattr(get_default_device(), "compute_capability", None) == "9.0"
     width = _width(x)
     if x.dtype == jnp.float32:  # Full-precision dots run without tensor cores, out of registers
         tiling = Tiling(32, 32, 8, 1) if width <= 64 else Tiling(16, 16, 8, 1)
         return tiling, tiling
     if width <= 64:
-        return Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 2)
+        return Tiling(128, 64, 4, 3), Tiling(128, 64 if hopper else 32, 8, 3)
     if width <= 128:
-        return Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 2)
+        return Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3) if hopper else Tiling(64, 64, 8, 2)
     return Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 1)
 
 
-def forward(q: Array, k: Array, v: Array, first: Array, last: Array, *, interpret: bool = False) -> tuple[Array, Array]:
+def forward(
+    q: Array, k: Array, v: Array, first: Array, last: Array, *, tiling: Tiling | None = None, interpret: bool = False
+) -> tuple[Array, Array]:
     """Returns the output, [queries, heads, head_dim], and the log-sum-exp, [queries, heads]."""
     queries, heads, head_dim = q.shape
-    tiling, _ = _tilings(q)
+    tiling = tiling or _tilings(q)[0]
     q, k, v = (_pad(x, tiling) for x in (q, k, v))
     first, last = block_ranges(first, last, tiling.held)
     work = schedule(*meetings(first, last, len(k), tiling.streamed))
     lse = jax.ShapeDtypeStruct((heads, len(q)), jnp.float32)
     launch = functools.partial(_launch, tiling=tiling, scale=head_dim**-0.5, interpret=interpret)
     out, lse = launch(_attention_forward, work, (q, k, v, first.ravel(), last.ravel()), (q, lse))
-    return out[:queries, :, :head_dim], lse.T[:queries] / _LOG2_E
+    return out[:queries, :, :head_dim], lse.T[:queries] / LOG2_E
 
 
 def backward(
@@ -67,13 +70,14 @@ def backward(
     delta: Array,
     d_out: Array,
     *,
+    tiling: Tiling | None = None,
     interpret: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Returns the gradients of q, k and v. lse, delta: [queries, heads]."""
     queries, keys, head_dim = len(q), len(k), q.shape[2]
-    _, tiling = _tilings(q)
+    tiling = tiling or _tilings(q)[1]
     q, k, v, d_out = (_pad(x, tiling) for x in (q, k, v, d_out))
-    lse, delta = (pad_to_multiple(x, tiling.held).T for x in (lse * _LOG2_E, delta))
+    lse, delta = (pad_to_multiple(x, tiling.held).T for x in (lse * LOG2_E, delta))
     first, last = block_ranges(first, last, tiling.held)
     inputs = (q, k, v, first.ravel(), last.ravel(), lse, delta, d_out)
     launch = functools.partial(_launch, tiling=tiling, scale=head_dim**-0.5, interpret=interpret)
@@ -94,9 +98,9 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
 
     def step(keys: pl.Slice, state: tuple[Array, ...], masked: bool) -> tuple[Array, Array, Array]:
         out, peak, total = state
-        scores = _dot(q, k_ref[keys, kv_head, :].T) * (scale * _LOG2_E)
+        scores = _dot(q, k_ref[keys, kv_head, :].T) * (scale * LOG2_E)
         if masked:
-            scores = _hide(scores, first[:, None], _positions(keys)[None, :], last[:, None])
+            scores = hide(scores, first[:, None], _positions(keys)[None, :], last[:, None])
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
         out = out * decay[:, None] + _dot(weights, v_ref[keys, kv_head, :])
@@ -105,7 +109,7 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
     zero = jnp.zeros(tiling.held, jnp.float32)
     out, peak, total = _sweep(bounds, tiling, step, (jnp.zeros(q.shape, jnp.float32), zero + LOWEST_SCORE, zero))
     out_ref[queries, head, :] = (out / total[:, None]).astype(out_ref.dtype)
-    lse_ref[head, queries] = peak + jnp.log(total) * _LOG2_E
+    lse_ref[head, queries] = peak + jnp.log(total) * LOG2_E
 
 
 def _attention_dq(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
@@ -118,9 +122,9 @@ def _attention_dq(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
 
     def step(keys: pl.Slice, dq: Array, masked: bool) -> Array:
         k, v = k_ref[keys, kv_head, :], v_ref[keys, kv_head, :]
-        scores = _dot(q, k.T) * (scale * _LOG2_E)
+        scores = _dot(q, k.T) * (scale * LOG2_E)
         if masked:
-            scores = _hide(scores, first[:, None], _positions(keys)[None, :], last[:, None])
+            scores = hide(scores, first[:, None], _positions(keys)[None, :], last[:, None])
         weights = jnp.exp2(scores - lse[:, None])
         return dq + _dot(weights * (_dot(d_out, v.T) - delta[:, None]), k)
 
@@ -138,10 +142,10 @@ def _attention_dkv(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
         dk, dv = state
         q, d_out = q_ref[queries, head, :], d_out_ref[queries, head, :]
         # Scores are [keys, queries] here, so that no computed tile has to be transposed.
-        scores = _dot(k, q.T) * (scale * _LOG2_E)
+        scores = _dot(k, q.T) * (scale * LOG2_E)
         if masked:
             first, last = first_ref[queries], last_ref[queries]
-            scores = _hide(scores, first[None, :], _positions(keys)[:, None], last[None, :])
+            scores = hide(scores, first[None, :], _positions(keys)[:, None], last[None, :])
         weights = jnp.exp2(scores - lse_ref[head, queries][None, :])
         d_scores = weights * (_dot(v, d_out.T) - delta_ref[head, queries][None, :])
         return dk + _dot(d_scores, q), dv + _dot(weights, d_out)
@@ -179,10 +183,6 @@ def _sweep(bounds: list[Array], tiling: Tiling, step: Callable[[Any, State, bool
 
 def _positions(tokens: pl.Slice) -> Array:
     return tokens.start + jnp.arange(tokens.size, dtype=jnp.int32)
-
-
-def _hide(scores: Array, first: Array, key: Array, last: Array) -> Array:
-    return jnp.where((first <= key) & (key <= last), scores, -jnp.inf)
 
 
 def _dot(a: Array, b: Array) -> Array:

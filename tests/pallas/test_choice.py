@@ -1,4 +1,4 @@
-"""The choice of kernel, with a stand-in for the GPU and the interpreter in Triton's place."""
+"""The choice of kernel, with a stand-in for the GPU and the interpreter in a kernel's place."""
 
 import dataclasses
 
@@ -9,8 +9,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.pallas import kernels
+from hotspa_jax.pallas import kernels, support
 from hotspa_jax.pallas.kernels import KERNELS, choose_kernel
+from hotspa_jax.pallas.support import kernel_for
+from tests.pallas.cases import needs_mosaic
 
 PORTABLE = KERNELS["portable"]
 
@@ -38,7 +40,7 @@ def choose(monkeypatch):
     choose.checks = []
     monkeypatch.setattr(kernels, "_kernel_fault", check_on_cpu)
     yield choose
-    kernels._triton_fault.cache_clear()
+    kernels._fault.cache_clear()
     kernels._warn_once.cache_clear()
 
 
@@ -46,7 +48,7 @@ def test_a_cpu_gets_the_portable_path_and_refuses_triton(caplog):
     case = (jax.devices("cpu")[0], "bfloat16", 4, 2, 64)
     assert choose_kernel("auto", *case) == choose_kernel("portable", *case) == "portable"
     assert not caplog.records
-    with pytest.raises(InputError, match=r"needs an NVIDIA GPU .* the device is cpu"):
+    with pytest.raises(InputError, match=r"needs an NVIDIA GPU .* the device is not a GPU"):
         choose_kernel("triton", *case)
 
 
@@ -105,6 +107,54 @@ def test_a_broken_kernel_is_caught(choose, caplog, broken, dtype, cause):
     assert cause in warning.message
     with pytest.raises(InputError, match=cause):
         choose("triton", broken, dtype)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("passed", "capability", "dtype", "head_dim", "expected"),
+    [
+        (False, "9.0", "bfloat16", 128, "triton"),
+        (True, "9.0", "bfloat16", 128, "mosaic"),
+        (True, "9.0", "float16", 80, "mosaic"),
+        (True, "9.0", "float32", 128, "triton"),
+        (True, "9.0", "bfloat16", 256, "triton"),
+        (True, "8.0", "bfloat16", 128, "triton"),
+        (True, "10.0", "bfloat16", 128, "triton"),
+        (True, "7.5", "float16", 128, "portable"),
+        (True, None, "bfloat16", 128, "portable"),
+    ],
+)
+def test_what_auto_means(monkeypatch, passed, capability, dtype, head_dim, expected):
+    monkeypatch.setattr(support, "MOSAIC_PASSED_ON_H100", passed)
+    assert kernel_for("auto", capability, dtype, head_dim) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "dtype", "head_dim", "cause"),
+    [
+        ((0, 11, 2), "8.0", "bfloat16", 128, "a Hopper GPU, .* the device's is 8.0"),
+        ((0, 11, 2), "10.0", "bfloat16", 128, "a Hopper GPU, .* the device's is 10.0"),
+        ((0, 11, 2), "9.0", "float32", 128, "bfloat16 or float16, not float32"),
+        ((0, 11, 2), "9.0", "bfloat16", 160, "up to 128, not 160"),
+        ((0, 10, 2), "9.0", "bfloat16", 128, "JAX 0.11.2 or later"),
+    ],
+)
+def test_mosaic_refuses_what_it_cannot_serve(monkeypatch, version, capability, dtype, head_dim, cause):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    with pytest.raises(InputError, match=f"attention: mosaic cannot be used, because .*{cause}"):
+        kernel_for("mosaic", capability, dtype, head_dim)
+    with pytest.raises(InputError, match=cause):
+        choose_kernel("mosaic", Gpu(capability), dtype, 2, 1, head_dim)
+
+
+@needs_mosaic
+def test_mosaic_is_checked_too_and_auto_falls_back_to_triton(choose, monkeypatch, caplog):
+    monkeypatch.setitem(KERNELS, "mosaic", PORTABLE._replace(backward=does_not_compile))
+    monkeypatch.setattr(support, "MOSAIC_PASSED_ON_H100", True)
+    with pytest.raises(InputError, match=r"mosaic cannot be used, .* out of shared memory"):
+        choose("mosaic", PORTABLE, "bfloat16", "9.0")
+    assert choose("auto", PORTABLE, "bfloat16", "9.0") == "triton"
+    assert "slower kernel than mosaic" in caplog.text
 
 
 @pytest.mark.gpu

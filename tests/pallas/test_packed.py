@@ -21,19 +21,36 @@ def plain(q, k, v, ids):
         return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
 
 
-def assert_matches_plain(function, device=None):
+def assert_matches_plain(function, device=None, reference=plain):
     def both_passes(function, q, k, v, ids):
         out, pull_back = jax.vjp(lambda *qkv: function(*qkv, ids), q, k, v)
         return out, *pull_back(q)
 
     run, inputs = jax.jit(both_passes, static_argnums=0), jax.device_put((Q, K, V, IDS), device)
-    for result, expected in zip(run(function, *inputs), run(plain, *inputs), strict=True):
-        np.testing.assert_allclose(result, expected, atol=3e-5)
+    for result, expected in zip(run(function, *inputs), run(reference, *inputs), strict=True):
+        np.testing.assert_allclose(result, expected, atol=3e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "triton-interpret"])
 def test_a_batch_matches_plain_attention_under_jit(kernel):
     assert_matches_plain(lambda *inputs: attention(*inputs, kernel=kernel))
+
+
+@pytest.mark.parametrize(("kernel", "window"), [("portable", 1), ("portable", 2**40), ("triton-interpret", 20)])
+def test_a_window_and_the_log_sum_exp_with_its_gradient(kernel, window):
+    def ours(q, k, v, ids):
+        out, lse = attention(q, k, v, ids, window=window, return_lse=True, kernel=kernel)
+        return out + lse[..., None]
+
+    def expected(q, k, v, ids):
+        document, back = jnp.cumsum(ids != jnp.roll(ids, 1, axis=1), axis=1), np.arange(70)[:, None] - np.arange(70)
+        mask = (document[:, :, None] == document[:, None, :]) & (back >= 0) & (back < window)
+        k, v = (jnp.repeat(x, 2, axis=2) for x in (k, v))
+        scores = jnp.where(mask[:, :, None], jnp.einsum("bqhd,bkhd->bqhk", q, k, precision="highest"), -jnp.inf)
+        out = jnp.einsum("bqhk,bkhd->bqhd", jax.nn.softmax(scores / 8**0.5), v, precision="highest")
+        return out + jax.nn.logsumexp(scores / 8**0.5, axis=3, keepdims=True)
+
+    assert_matches_plain(ours, reference=expected)
 
 
 def test_numpy_arrays_outside_jit():
@@ -60,6 +77,9 @@ def test_no_tokens():
         ({"segment_ids": IDS * 1.0}, "should hold integers"),
         ({"v": V.astype("f2")}, "float32, float32 and float16"),
         ({"q": Q.astype("i4"), "k": K.astype("i4"), "v": V.astype("i4")}, "int32, int32 and int32"),
+        ({"window": 0}, "window should be a positive integer or None, not 0"),
+        ({"window": 2.5}, "not 2.5"),
+        ({"window": True}, "not True"),
         ({"kernel": "flash"}, "'flash' is not one of auto, portable, triton"),
     ],
 )

@@ -1,0 +1,39 @@
+"""Compiles both passes of a kernel for an absent GPU, as a training step holds them.
+
+python compile_kernel.py GPU KERNEL DTYPE HEAD_DIM...
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+
+from hotspa_jax.meshes.absent import absent_gpus
+from hotspa_jax.pallas.kernels import attend
+
+
+def main(gpu, kernel, dtype, *head_dims):
+    devices = absent_gpus(gpu, hosts=1, per_host=2)
+    mesh, heads = jax.sharding.Mesh(devices, "tp"), jax.P(None, "tp")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(heads, heads, heads, jax.P()), out_specs=heads, check_vma=False)
+    def step(q, k, v, first):
+        layer = jax.checkpoint(lambda q, k, v: attend(q, k, v, first, first + 9, kernel))
+
+        def repeat(_, qkv):
+            return jax.vjp(layer, *qkv)[1](qkv[0])
+
+        return jax.lax.fori_loop(0, first[0], repeat, (q, k, v))
+
+    def array(shape, dtype, spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    for head_dim in map(int, head_dims):
+        q, kv = array((4096, 32, head_dim), dtype, heads), array((8192, 8, head_dim), dtype, heads)
+        with jax.default_device(devices[0]):
+            step.lower(q, kv, kv, array((4096,), jnp.int32, jax.P())).compile()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
