@@ -25,7 +25,7 @@ class Case:
         return 2 * self.heads * self.head_dim * float((self.documents**2).sum())
 
     def arrays(self) -> list[np.ndarray]:
-        """q, k, v and d_out, each [tokens, heads, head_dim]: int8 counts of eighths, exact in bf16 and quick to send."""
+        """q, k, v and d_out, each [tokens, heads, head_dim]: eighths as int8, exact in bf16 and quick to send."""
         random, tokens = np.random.default_rng(0), self.documents.sum()
         heads = self.heads, self.kv_heads, self.kv_heads, self.heads
         return [random.integers(-16, 17, (tokens, n, self.head_dim), np.int8) for n in heads]
