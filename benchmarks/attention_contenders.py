@@ -24,7 +24,7 @@ Contender = Callable[[Rows, Arrays], Passes]
 SWEEPS = {
     "mosaic": {
         "forward": [(64, 4), (64, 2), (128, 2, 1 << 30)],
-        "backward": [(2, 1), (2, 4), (3, 2)],
+        "backward": [(2, 1), (2, 4)],  # A third stage does not fit shared memory with heads of 128
     },
     "triton": {
         "forward": [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 2), (64, 64, 4, 3)],
