@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -70,6 +70,16 @@ class Switch(Generic[Key]):
             arrays.update(zip(keys, program(copied, summed)[0], strict=True))
             del copied, summed
         arrays |= {key: view_as(arrays[key], like) for key, like in self._views_out.items()}
+
+    def peak_bytes(self, frees_sources: bool = True) -> int:
+        """The most that a device holds of sources, targets and messages. Sources that stay are not counted."""
+        live = peak = sum(move.source_bytes for move in self.moves.values()) * frees_sources
+        for keys, program in self.chunks:
+            sizes: Any = program.memory_analysis()
+            live += sum(self.moves[key].target_bytes for key in keys)
+            peak = max(peak, live + sizes.temp_size_in_bytes)
+            live -= sum(self.moves[key].source_bytes for key in keys) * frees_sources
+        return peak
 
 
 def _chunk(moves: Mapping[Key, Move], limit: int) -> list[list[Key]]:

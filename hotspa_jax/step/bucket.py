@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,14 @@ from hotspa_jax.reshard.buffers import abstract_buffers
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.step.pipeline import run_rows
 from hotspa_jax.step.stage import Stage
+
+# A flag that XLA_FLAGS names is left to it.
+GPU_OPTIONS: dict[str, Any] = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,  # overlaps collectives with arithmetic
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS has the large products, and needs no tuning at start-up
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**28,  # under fsdp, a layer's weights in few messages
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**28,
+}
 
 
 class Call(NamedTuple):
@@ -84,7 +93,11 @@ class BucketProgram:
             return jitted.trace(self._buffers(self.dtype), *self._sums_like, self.rows_like, self.counts_like)
 
     def compile(self) -> jax.stages.Compiled:
-        return self.trace().lower().compile()
+        device = self.mesh.devices.flat[0]
+        overridden = os.environ.get("XLA_FLAGS", "")
+        options = {name: value for name, value in GPU_OPTIONS.items() if name not in overridden}
+        with jax.default_device(device):  # kernels are lowered for the default device's architecture
+            return self.trace().lower().compile(options if device.platform == "gpu" else None)
 
     def trace_zeros(self) -> jax.stages.Traced:
         """`() -> (gradient, loss)`, for the bucket that runs first."""

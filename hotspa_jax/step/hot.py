@@ -1,14 +1,16 @@
 """The hot switch: one batch's gradient, with each bucket run under its own strategy."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
@@ -16,6 +18,7 @@ from jax.sharding import NamedSharding
 from hotspa_jax.config import DataConfig
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import Corpus
+from hotspa_jax.errors import RunError
 from hotspa_jax.meshes.layouts import home_spec
 from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.meshes.route import FP32, Moves, choose_route
@@ -32,8 +35,10 @@ from hotspa_jax.step.feed import Work, capacity, prepare
 
 MIN_CHUNK_BYTES = 64 * 2**20  # below this, memory is no reason to compile a switch in several parts
 HOME = None
+DTYPES = {"fp32": FP32, "bf16": np.dtype(jnp.bfloat16)}
 
 Buffers = dict[tuple[str, str], Array]
+Watch = Callable[[Bucket | None, Buffers], object]  # told when a bucket, or with None a switch, has been launched
 
 
 class Sums(NamedTuple):
@@ -94,21 +99,25 @@ class HotStep:
         """The host's part of a step, which runs while the devices are busy with the one before."""
         return prepare(batch, corpus, policy, self.costs, self.programs)
 
-    def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]]) -> Sums:
+    def __call__(self, master: Weights, calls: Mapping[Bucket, Sequence[Call]], watch: Watch = lambda *_: None) -> Sums:
         """Only `buffers` refers to the working weights and the gradient, so each switch frees them as it goes."""
         path = [bucket for bucket in self.route.stops if bucket in calls]
         buffers = _tag("weight", master)
-        self.switches[HOME, path[0]](buffers)
-        loss = self._start_sums(path[0], buffers)
-
+        with _blaming(path[0]):
+            self.switches[HOME, path[0]](buffers)
+            loss = self._start_sums(path[0], buffers)
         for bucket, following in zip(path, [*path[1:], HOME], strict=True):
-            for call in calls[bucket]:
-                loss = self._run(bucket, call, buffers, loss)
+            with _blaming(bucket):
+                watch(None, buffers)
+                for call in calls[bucket]:
+                    loss = self._run(bucket, call, buffers, loss)
+                watch(bucket, buffers)
             if following is HOME:
                 buffers = _tag("gradient", _untag("gradient", buffers))
-            self.switches[bucket, following](buffers)
+            with _blaming(following or bucket):
+                self.switches[bucket, following](buffers)
         self.switches[HOME, HOME](buffers)
-
+        watch(None, buffers)
         legs = itertools.pairwise([HOME, *path, HOME, HOME])
         return Sums(_untag("gradient", buffers), loss, sum(self.switches[leg].plan.bytes_received for leg in legs))
 
@@ -127,6 +136,30 @@ class HotStep:
         gradient, loss = self.steps[bucket](_untag("weight", buffers), _untag("gradient", buffers), loss, *rows)
         buffers |= _tag("gradient", gradient)
         return loss
+
+
+def remedies(bucket: Bucket) -> str:
+    """What would make a bucket need less memory."""
+    strategy = bucket.strategy
+    more = {"none": "set remat to selective or full", "selective": "set remat to full"}.get(strategy.remat)
+    options = [more] if more else []
+    options += ["lower row_tokens"] * (bucket.row_tokens >= 2 * bucket.max_len)
+    options += ["move devices from dp to fsdp, tp, cp or pp" if strategy.dp > 1 else "use more devices"]
+    return ", ".join([*options, "or lower max_len"])
+
+
+def out_of_memory(bucket: Bucket, problem: str) -> RunError:
+    return RunError(f"the bucket of max_len {bucket.max_len} ({bucket.strategy}) {problem}; {remedies(bucket)}")
+
+
+@contextlib.contextmanager
+def _blaming(bucket: Bucket) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise out_of_memory(bucket, f"ran out of memory ({str(error).splitlines()[0]})") from error
 
 
 def _tag(kind: str, arrays: Weights) -> Buffers:
