@@ -1,7 +1,7 @@
 # A small Llama learns Python from the standard library's own functions and classes, whose lengths have a
 # long tail. Every step runs three strategies on 8 CPU devices, and makes one update.
 output_dir: runs/demo
-steps: 60
+steps: 40
 precision: fp32
 cpu_devices: 8
 model:

@@ -17,7 +17,7 @@ from hotspa_jax.meshes.devices import GPU_MEMORY_FRACTION
 from hotspa_jax.meshes.strategy import resolve_buckets
 from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.pallas.choice import kernel_for
+from hotspa_jax.pallas.support import kernel_for
 from hotspa_jax.reshard.audit import find_collectives
 from hotspa_jax.step.hot import DTYPES, HOME, HotStep, remedies
 from hotspa_jax.step.memory import find_peaks
@@ -77,7 +77,9 @@ def check(config: Config, gpu: str, gpus: int, hosts: int | None = None) -> dict
     }
 
 
-def show(report: dict[str, Any], console: Console) -> None:
+def show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, width=120)
+
     def gib(count: int) -> str:
         return f"{count / 2**30:.1f}"
 

@@ -1,6 +1,7 @@
 """The `hotspa` command."""
 
 import argparse
+import json
 import logging
 import os
 import signal
@@ -62,6 +63,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add("train", _train, "train the model of a config")
     add("data", _data, "build a config's token cache ahead of training, with no GPU")
+    check = add("check", _check, "compile a config for GPUs that are not there, and say whether it fits them")
+    check.add_argument("--gpu", required=True, choices=("h100", "a100"), type=str.lower, help="each has 80 GB")
+    check.add_argument("--gpus", required=True, type=_up_to(65536), metavar="N", help="how many, over all hosts")
+    check.add_argument("--hosts", type=_up_to(65536), metavar="N", help="default: one for each 8 GPUs")
+    check.add_argument("--json", action="store_true", help="end with the report as one line of JSON")
     launch = add("launch", _launch, "start and supervise the processes of one job")
     where = launch.add_mutually_exclusive_group(required=True)
     where.add_argument("--processes", type=_up_to(9999), metavar="N", help="run N processes on this machine")
@@ -110,6 +116,16 @@ def _data(arguments: argparse.Namespace) -> None:
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(corpus_for(config, resolve_architecture(config.model).vocab_size, console).summary)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from hotspa_jax.check import check, show
+
+    report = check(config, arguments.gpu, arguments.gpus, arguments.hosts)
+    show(report)
+    if arguments.json:
+        print(json.dumps(report))
 
 
 def _launch(arguments: argparse.Namespace) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from rich.console import Console
 
@@ -27,15 +26,16 @@ from hotspa_jax.run.compiles import record_compiles
 from hotspa_jax.run.display import progress, route_table
 from hotspa_jax.run.lifecycle import Run
 from hotspa_jax.run.metrics import Metrics
+from hotspa_jax.run.observe import memory_pool, profiled, usage
 from hotspa_jax.run.peers import together
 from hotspa_jax.run.resume import count_steps
 from hotspa_jax.run.stop import stop_requests
-from hotspa_jax.step.hot import HotStep
+from hotspa_jax.step.hot import DTYPES, HotStep
+from hotspa_jax.step.memory import find_peaks, refuse_what_cannot_fit
 from hotspa_jax.step.optimizer import build_optimizer
 from hotspa_jax.step.update import TrainState, Update
 
 log = logging.getLogger("hotspa_jax")
-DTYPES = {"fp32": np.dtype(np.float32), "bf16": np.dtype(jnp.bfloat16)}
 
 
 class Trainer:
@@ -114,21 +114,22 @@ class Trainer:
             raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
         with record_compiles() as compiles, jax.set_mesh(None):
             if not self._hot.steps:
-                with self._run.caching():
-                    self._update.compile()
-                    self._hot.compile()
-            sums = self._hot(self._state.weights, work.calls)
-            self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
-            loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))
+                self._compile()
+            with profiled(self.config, self.steps_done + 1) as watch:
+                sums = self._hot(self._state.weights, work.calls, watch)
+                self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
+                loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))  # the step's one wait
+        seconds = time.perf_counter() - start
         self.steps_done, self._position = self.steps_done + 1, work.end
         metrics = {
             "step": self.steps_done,
             "loss": loss,
             "grad_norm": grad_norm,
             "skipped": not applied,
-            "seconds": time.perf_counter() - start,
+            "seconds": seconds,
             "compiles": len(compiles),
             "state_bytes": sums.state_bytes,
+            **usage(self._devices, work.flops, seconds),
             **work.metrics(),
         }
         self._run.log(metrics)  # first, so that no checkpoint is ever ahead of the log
@@ -175,9 +176,16 @@ class Trainer:
         feed = functools.partial(self._hot.prepare, corpus=self._corpus, policy=self.config.dispatch)
         self._stream = self._batches.stream(self._position, feed)
 
+    def _compile(self) -> None:
+        with self._run.caching():
+            self._update.compile()
+            self._hot.compile()
+        if pool := memory_pool(self._devices):
+            refuse_what_cannot_fit(find_peaks(self._hot, self._update), pool)
+
     def _first_state(self, pretrained: Pretrained | None) -> TrainState:
         home: Any = self._update.shardings.weights
-        initial = jax.jit(random_weights, static_argnums=(0, 1), out_shardings=home)
+        initial = jax.jit(random_weights, static_argnums=0, out_shardings=home)
         with self._run.caching():
             weights = pretrained.load(home) if pretrained else initial(self._architecture, self.config.seed)
             return self._update.start(weights)

@@ -35,8 +35,8 @@ def find_collectives(program: jax.stages.Compiled, devices: int) -> list[Collect
 def _bytes_received(devices: int, result: str, kind: str, start: str | None, attributes: str) -> int:
     arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]+)\]", result)
     sizes = [math.prod(map(int, dims.split(","))) * int(bits or 8) // 8 for bits, dims in arrays]
-    # These asynchronous forms list their operands before their results.
-    size = sum(sizes[len(sizes) // 2 :] if start and kind in ("all-gather", "collective-permute") else sizes)
+    # An asynchronous form lists its operands before its results.
+    size = sum(sizes[len(sizes) // 2 :] if start and kind != "all-reduce" else sizes)
     if kind == "collective-permute":
         pairs = re.findall(r"\{(\d+),(\d+)\}", attributes.partition("source_target_pairs=")[2].partition("}}")[0] + "}")
         return size * sum(sender != receiver for sender, receiver in pairs)

@@ -45,15 +45,17 @@ def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]
     """Yields a function that shows a step: on one line in a terminal, and on a line each in a log file."""
     recent: collections.deque[Metrics] = collections.deque(maxlen=RECENT_STEPS)
 
+    shown = itertools.count()
+
     def line(metrics: Metrics) -> Text:
-        if not metrics["compiles"]:
-            recent.append(metrics)
         text = f"step {metrics['step']:>{len(str(steps))}}/{steps}  loss {metrics['loss']:.4f}"
-        if not recent:
-            return Text(f"{text}  {metrics['seconds']:.1f} s with compiling")
+        if next(shown) == 0:  # it compiles, or loads the programs, so its speed says nothing
+            return Text(f"{text}  {metrics['seconds']:.1f} s with start-up")
+        recent.append(metrics)
         seconds = sum(m["seconds"] for m in recent)
         left = datetime.timedelta(seconds=round(seconds / len(recent) * (steps - metrics["step"])))
-        return Text(f"{text}  {sum(m['tokens'] for m in recent) / seconds:,.0f} tokens/s  {left} left")
+        mfu = f"  {metrics['mfu']:.1%} MFU" if metrics["mfu"] else ""
+        return Text(f"{text}  {sum(m['tokens'] for m in recent) / seconds:,.0f} tokens/s{mfu}  {left} left")
 
     if not console.is_terminal:
         yield lambda metrics: console.print(line(metrics))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from hotspa_jax.errors import RunError
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.step.hot import HOME, HotStep, out_of_memory
 from hotspa_jax.step.update import Update
@@ -42,8 +43,15 @@ def refuse_what_cannot_fit(peaks: Peaks, pool: int) -> None:
     for bucket, peak in peaks.buckets.items():
         if peak > pool:
             raise out_of_memory(bucket, f"needs {peak / 2**30:.1f} GiB on a device that offers {pool / 2**30:.1f}")
+    if peaks.overall > pool:
+        raise RunError(
+            f"the switches and the update need {peaks.overall / 2**30:.1f} GiB on a device that offers "
+            f"{pool / 2**30:.1f}; move devices from dp to fsdp, tp or pp in the bucket with the most replicas"
+        )
 
 
 def _held(program: jax.stages.Compiled) -> int:
     sizes: Any = program.memory_analysis()
-    return sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    return (
+        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    )

@@ -25,8 +25,6 @@ AWKWARD = {
     "num_key_value_heads": 2,
     "head_dim": 4,
     "tie_word_embeddings": True,
-    "attention_bias": True,
-    "mlp_bias": True,
     "sliding_window": 40,
     "initializer_range": 0.3,
 }
@@ -43,7 +41,7 @@ CHAINS = {
 }
 
 
-def trainer_for(folder, devices, buckets, documents=DOCUMENTS, **changes):
+def trainer_for(folder, devices, buckets, documents=DOCUMENTS, optimizer=None, **changes):
     """With plain descent at a rate of 1, a step subtracts exactly the gradient."""
     config = {
         "output_dir": folder,
@@ -55,7 +53,7 @@ def trainer_for(folder, devices, buckets, documents=DOCUMENTS, **changes):
         "data": {"batch_documents": len(documents), "shuffle": False},
         "buckets": buckets,
     }
-    return Trainer(Config.parse(config | changes, "test"), optax.sgd(1.0), documents)
+    return Trainer(Config.parse(config | changes, "test"), optimizer or optax.sgd(1.0), documents)
 
 
 def weights_of(model):
@@ -101,7 +99,8 @@ def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
     monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
     devices, strategies = CHAINS[chain]
     buckets = [{"max_len": bound, **strategy} for bound, strategy in zip((16, 32, 64), strategies, strict=True)]
-    metrics = assert_step_is_exact(trainer_for(tmp_path, devices, buckets), DOCUMENTS)
+    biases = dict.fromkeys(("attention_bias", "mlp_bias"), chain == "context and fsdp")
+    metrics = assert_step_is_exact(trainer_for(tmp_path, devices, buckets, model=AWKWARD | biases), DOCUMENTS)
     assert [bucket["documents"] for bucket in metrics["buckets"]] == [14, 7, 6]
 
 

@@ -1,0 +1,29 @@
+# The newest JAX needs Python 3.12, so take that where it runs.
+PYTHON ?= $(shell python3.12 -c '' 2>/dev/null && echo python3.12 || echo python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-slow lint
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# A finished run would only resume, so the demo starts over.
+demo: install
+	rm -rf runs/demo
+	$(BIN)/python -m hotspa_jax.train --config configs/demo.yaml
+
+test: install
+	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
