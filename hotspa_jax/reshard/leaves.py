@@ -33,7 +33,6 @@ class Leaf(NamedTuple):
 
     def check(self) -> None:
         try:
-            self.target.check_compatible_aval(self.shape)
             self.target.shard_shape(self.shape)
         except Exception:  # JAX's error for an uneven split has no public type
             spec = getattr(self.target, "spec", self.target)
