@@ -4,8 +4,10 @@ Run as root: python benchmarks/switch.py
 """
 
 import argparse
+import ast
 import itertools
 import json
+import os
 import statistics
 from collections.abc import Callable
 
@@ -90,10 +92,10 @@ def report(rows: list[dict]) -> None:
     summary = {
         "geometric_mean_speedup": statistics.geometric_mean(row["speedup"] for row in rows),
         "slower_beyond_noise": slower,
-        "worst_compiled_over_planned": max(
-            r["compiled_bytes"] / r["planned_bytes"] for r in rows if r["planned_bytes"]
+        "worst_compiled_over_planned": max(r["compiled_bytes"] / max(r["planned_bytes"], 1) for r in rows),
+        "worst_link_over_planned": max(
+            (r["link_bytes"]["ours"] / r["planned_between_hosts"] for r in crossing), default=1
         ),
-        "worst_link_over_planned": max(row["link_bytes"]["ours"] / row["planned_between_hosts"] for row in crossing),
     }
     print(json.dumps({"switches": rows, **summary}))
 
@@ -101,10 +103,11 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=11)
-    parser.add_argument("--pairs", type=int, help="stop after this many pairs of layouts")
+    parser.add_argument("--pair", nargs=2, action="append", type=ast.literal_eval, metavar="DP,TP,PP", help="only this")
     arguments = parser.parse_args()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns at length about each of its own detours
     if rig.enter():
-        pairs = list(itertools.permutations(LAYOUTS, 2))[: arguments.pairs]
+        pairs = arguments.pair or itertools.permutations(LAYOUTS, 2)
         rows = [measure(source, target, arguments.repeats) for source, target in pairs]
         if jax.process_index() == 0:
             report(rows)

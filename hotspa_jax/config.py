@@ -1,11 +1,12 @@
 """A run's config: typed, frozen, and validated before anything compiles."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,8 +21,16 @@ from hotspa_jax.errors import InputError
 from hotspa_jax.schema import BadKey, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Length = Annotated[int, Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
+
+
+def _local_path(value: Any) -> Any:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError(f"{value!r} is an address; give a path, mounting the storage if need be")
+    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111 (Path's can raise)
+
+
+Folder = Annotated[Path, BeforeValidator(_local_path)]
 
 
 class DataConfig(Section):

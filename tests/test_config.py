@@ -76,6 +76,7 @@ def test_a_broken_file_is_refused_with_its_line(config, text, message):
         ("model.hiden_size=8", "model.hiden_size: unknown key; did you mean hidden_size?"),
         ("steps=true", "steps: does not take true or false, got true"),
         ("optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
+        ("output_dir=gs://bucket/run", "output_dir: 'gs://bucket/run' is an address"),
         ("precision=fp8", "got 'fp8'"),
         ("epochs=1", "give exactly one of steps and epochs"),
         ("steps", "should look like key=value"),

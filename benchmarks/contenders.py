@@ -1,0 +1,96 @@
+"""Our trainer's step on the rig's model, under any set of buckets, and the strategies worth trying."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import rig
+import timing
+from rich.console import Console
+
+from hotspa_jax.config import BucketConfig, DataConfig, OptimizerConfig
+from hotspa_jax.data.batches import Batch
+from hotspa_jax.data.corpus import open_corpus
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.model.decoder import random_weights, weight_specs
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.step.feed import Work
+from hotspa_jax.step.hot import DTYPES, HotStep
+from hotspa_jax.step.memory import find_peaks
+from hotspa_jax.step.optimizer import build_optimizer
+from hotspa_jax.step.update import Update
+
+CONTEXT = rig.MODEL["max_position_embeddings"]
+MODEL = resolve_architecture(rig.MODEL)
+HOSTS = (0, 0, 1, 1)
+DATA = DataConfig(batch_documents=256)
+OPTIMIZER = OptimizerConfig(schedule="constant")
+
+Buckets = Sequence[dict[str, Any]]
+Documents = Sequence[np.ndarray]
+
+
+def layouts() -> Iterator[dict[str, int]]:
+    """Every way to give the rig's devices to the five roles, with each pipeline plain and interleaved."""
+    for degrees in itertools.product((1, 2, 4), repeat=5):
+        if np.prod(degrees) == rig.PROCESSES:
+            layout = {role: n for role, n in zip(("dp", "fsdp", "cp", "tp", "pp"), degrees, strict=True) if n > 1}
+            yield layout
+            if layout.get("pp") == 2:
+                yield layout | {"interleave": 2}
+
+
+class Ours:
+    """What `Trainer.step` runs, with no log and no checkpoint."""
+
+    def __init__(self, buckets: Buckets, dispatch: str = "by_cost") -> None:
+        resolved = resolve_buckets([BucketConfig(**bucket) for bucket in buckets], rig.PROCESSES, MODEL)
+        self.hot = HotStep(MODEL, DTYPES["fp32"], "portable", resolved, DATA, jax.devices(), HOSTS)
+        optimizer = build_optimizer(OPTIMIZER, 1, weight_specs(MODEL))
+        self.update, self.dispatch = Update(optimizer, OPTIMIZER.clip_norm, self.hot.home, self.hot.mesh), dispatch
+        self.update.compile()
+        self.hot.compile()
+        self.peak_bytes = find_peaks(self.hot, self.update).overall
+
+    def start(self, weights: dict[str, np.ndarray]) -> None:
+        home = self.update.shardings.weights
+        placed = {name: jax.make_array_from_callback(x.shape, home[name], x.__getitem__) for name, x in weights.items()}
+        self.state = self.update.start(jax.tree.map(lambda x: x.copy(), placed))
+
+    def prepare(self, documents: Documents) -> Work:
+        """In training, a thread does this during the step before."""
+        unused: Any = {"tokenizer": "bytes", "cache_dir": None, "console": Console()}
+        corpus = open_corpus(DATA, vocab_size=MODEL.vocab_size, max_len=CONTEXT, documents=documents, **unused)
+        return self.hot.prepare(Batch(np.arange(len(documents)), 0), corpus, self.dispatch)
+
+    def step(self, work: Work, *watch: Any) -> float:
+        sums = self.hot(self.state.weights, work.calls, *watch)
+        self.state, outcome = self.update(self.state, sums.gradient, sums.loss, work.targets)
+        return float(outcome.loss)
+
+    def parts(self, work: Work) -> dict[str, float]:
+        """Seconds by bucket and switch, from a step in which all processes meet after each."""
+        marks: list[tuple[str, float]] = []
+
+        def watch(bucket: Any, buffers: Any) -> None:
+            jax.block_until_ready(buffers)
+            timing.barrier()
+            marks.append(("switches" if bucket is None else f"to {bucket.max_len}", time.perf_counter()))
+
+        watch(None, ())
+        self.step(work, watch)
+        marks.append(("update", time.perf_counter()))
+        # Static training too gathers its weights at the start and reduces its gradient at the end.
+        for end in (1, -2):
+            marks[end] = "from and to home", marks[end][1]
+        seconds = dict.fromkeys(["switches"], 0.0)
+        for (_, start), (name, stop) in itertools.pairwise(marks):
+            seconds[name] = seconds.get(name, 0) + stop - start
+        return seconds
+
+
+def first_weights() -> dict[str, np.ndarray]:
+    return jax.device_get(jax.jit(random_weights, static_argnums=0)(MODEL, 0))

@@ -1,0 +1,62 @@
+"""Padding, balance and speed of dispatch at full scale: 7B on 8 H100s, with times predicted. Needs no devices."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import lengths
+import numpy as np
+
+from hotspa_jax import load_config
+from hotspa_jax.config import BucketConfig
+from hotspa_jax.data.dispatch import POLICIES, predicted_seconds
+from hotspa_jax.meshes.route import choose_route
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.model.decoder import weight_specs
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.planner.costs import CostModel
+from hotspa_jax.planner.machines import GPUS
+
+CONFIG = load_config(Path(__file__).resolve().parent.parent / "configs" / "llama2-7b-8gpu.yaml")
+BATCHES = 200
+
+
+def measure(policy: str, buckets: list[BucketConfig], sizes: np.ndarray) -> dict[str, float]:
+    model = resolve_architecture(CONFIG.model)
+    route = choose_route(weight_specs(model), np.dtype(jnp.bfloat16), resolve_buckets(buckets, 8, model), (0,) * 8)
+    costs, steps, milliseconds = CostModel(model, route, GPUS["H100"]), [], []
+    for batch in sizes.reshape(-1, 512):
+        parts = POLICIES[policy](batch, costs)
+        slots = sum(bucket.row_tokens * part.rows for bucket, part in parts.items())
+        busiest, mean = (sum(pick(part.seconds) for part in parts.values()) for pick in (max, np.mean))
+        steps.append([1 - batch.sum() / slots, busiest / mean - 1, predicted_seconds(parts, costs)])
+    for batch in sizes.reshape(-1, 4096):
+        start = time.perf_counter()
+        POLICIES[policy](batch, costs)
+        milliseconds.append(1e3 * (time.perf_counter() - start))
+    padding, imbalance, seconds = np.transpose(steps)
+    return {
+        "padding": padding.mean(),
+        "worst_padding": padding.max(),
+        "busiest_over_mean": imbalance.mean(),
+        "worst_busiest_over_mean": imbalance.max(),
+        "predicted_seconds": seconds.mean(),
+        "ms_for_4096_documents": float(np.median(milliseconds)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lengths", type=Path, help="a document's token count on each line (default: Wikipedia's)")
+    sizes = np.minimum(lengths.draw(BATCHES * 512, 0, parser.parse_args().lengths), CONFIG.max_len)
+    results = {policy: measure(policy, list(CONFIG.buckets), sizes) for policy in POLICIES}
+    results["by_cost with a 1K bucket"] = measure("by_cost", [*CONFIG.buckets, BucketConfig(max_len=1024)], sizes)
+    for name, result in results.items():
+        print(f"{name}: " + ", ".join(f"{key} {value:.3f}" for key, value in result.items()))
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
