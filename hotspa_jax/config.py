@@ -1,5 +1,6 @@
 """A run's config: typed, frozen, and validated before anything compiles."""
 
+import datetime
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -27,7 +28,9 @@ Length = Annotated[int, Field(ge=2, le=2**24)]  # fp32 holds positions exactly u
 def _local_path(value: Any) -> Any:
     if isinstance(value, str) and "://" in value:
         raise ValueError(f"{value!r} is an address; give a path, mounting the storage if need be")
-    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111 (Path's can raise)
+    if isinstance(value, str | Path | int | datetime.date):  # YAML reads a folder named 2027-01-01 as a date
+        return os.path.expanduser(str(value))  # noqa: PTH111 (Path's raises on an unknown user)
+    return value
 
 
 Folder = Annotated[Path, BeforeValidator(_local_path)]
@@ -153,10 +156,20 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] |
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config holds keys and values, but this file holds {values!r:.60}")
+    if isinstance(overrides, str):
+        overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides or ())
     for key, value in pairs:
-        values = _override(values, key.split("."), value, key)
+        values = _override(values, key.split("."), _paths_as_text(value), key)
     return Config.parse(values, str(path))
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_paths_as_text(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _parse_yaml(source: bytes | str, where: str) -> Any:

@@ -30,6 +30,8 @@ def find_file(source: str, name: str) -> Path | None:
         reason = "it is not a hub name either"
     except errors.HfHubHTTPError as error:
         reason = f"the hub answers {error.response.status_code} (a gated model needs `hf auth login`)"
+    except OSError as error:
+        reason = f"its {name} cannot be downloaded: {error}"
     raise InputError(f"{source!r} is not a folder, and {reason}")
 
 

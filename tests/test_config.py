@@ -45,6 +45,8 @@ def test_numbers_and_overrides_are_yaml(config):
     assert (loaded.optimizer.lr, loaded.optimizer.betas, loaded.steps) == (1e-4, (0.5, 0.6), 1000)
     assert (loaded.buckets[1].tp, loaded.data.shuffle, loaded.max_len) == (1, False, 64)
     assert load_config(config, {"checkpoint.every": 5}).checkpoint.every == 5
+    assert load_config(config, "output_dir=2027-01-01").output_dir == Path("2027-01-01")
+    assert load_config(config, {"data.files": [Path("a.txt")]}).data.files == ("a.txt",)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

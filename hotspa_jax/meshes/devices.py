@@ -12,10 +12,12 @@ from hotspa_jax.reshard.transfers import Hosts
 
 # JAX's default of 75% cannot hold 7B at dp 8. The rest is left to NCCL and the CUDA context.
 GPU_MEMORY_FRACTION = 0.9
-# A CPU device aborts after 40 s in a collective, and a replica with fewer rows can wait far longer.
-CPU_FLAGS = {
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 3600,
-    "xla_cpu_collective_call_terminate_timeout_seconds": 86400,
+XLA_FLAGS = {
+    # A CPU device aborts after 40 s in a collective, and a replica with fewer rows can wait far longer.
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": "3600",
+    "xla_cpu_collective_call_terminate_timeout_seconds": "86400",
+    # Processes that share out tuning wait for each other, but ours compile in threads, in any order.
+    "xla_gpu_shard_autotuning": "false",
 }
 
 
@@ -24,12 +26,13 @@ def configure_backend(cpu_devices: int | None) -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     flags = os.environ.get("XLA_FLAGS", "")
-    ours = [f"--{name}={value}" for name, value in CPU_FLAGS.items() if name not in flags]
+    ours = [f"--{name}={value}" for name, value in XLA_FLAGS.items() if name not in flags]
     os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()
     if cpu_devices is not None:
         with contextlib.suppress(RuntimeError):  # a back end that already runs keeps its devices
             jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.jax_num_cpu_devices))
-            jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
+            if "cpu" not in (jax.config.jax_platforms or ""):
+                jax.config.update("jax_platforms", "cpu")
     join_job()
 
 

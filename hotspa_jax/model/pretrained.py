@@ -62,7 +62,9 @@ def _find_files(source: str) -> list[Path]:
         return [single]
     index = find_file(source, "model.safetensors.index.json")
     if index is None:
-        raise InputError(f"model.from_pretrained: {source} has no model.safetensors, nor an index of shards")
+        raise InputError(
+            f"model.from_pretrained: {source} has no model.safetensors, nor an index of shards, within reach"
+        )
     paths = []
     for name in sorted(set(read_json(index).get("weight_map", {}).values())):
         if (path := find_file(source, name)) is None:

@@ -61,7 +61,7 @@ def _respell(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     scaling = fields.get("rope_scaling") or parameters or {}
     if not isinstance(scaling, Mapping):
         raise InputError(f"{where}: rope_scaling should hold rope_type and factor, got {scaling!r}")
-    scaling = {key: value for key, value in scaling.items() if value is not None}
+    scaling = {key: value for key, value in scaling.items() if value is not None and key != "finetuned"}
     if "type" in scaling:
         scaling.setdefault("rope_type", scaling.pop("type"))
     if isinstance(parameters, Mapping) and "rope_theta" in parameters:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import AbstractMesh, Sharding
 from jax.tree_util import KeyPath, keystr
 
 from hotspa_jax.errors import InputError
@@ -29,9 +29,14 @@ class Leaf(NamedTuple):
 
     def place(self, value: Any) -> jax.Array:
         """Put a value that needs no plan on its devices."""
-        return jax.device_put(value if self.source is None else np.zeros(self.shape, self.dtype), self.target)
+        if self.source is not None:
+            value = np.zeros(self.shape, self.dtype)
+        # A copy, because the result could share memory that is about to be donated, even under may_alias=False.
+        return jax.device_put(value.copy() if isinstance(value, jax.Array) else value, self.target)
 
     def check(self) -> None:
+        if any(isinstance(getattr(s, "mesh", None), AbstractMesh) for s in (self.source, self.target)):
+            raise self.error("is on an AbstractMesh, which does not say which device holds what")
         try:
             self.target.shard_shape(self.shape)
         except Exception:  # JAX's error for an uneven split has no public type
@@ -52,17 +57,20 @@ class Leaf(NamedTuple):
 
 
 def describe(tree: Any, shardings: Any) -> tuple[Leaf, ...]:
-    values = jax.tree.leaves_with_path(tree)
-    if isinstance(shardings, Sharding):
-        return tuple(_leaf(path, value, shardings) for path, value in values)
-    targets = dict(jax.tree.leaves_with_path(shardings))
-    for path, _ in values:
-        if path not in targets:
-            raise _error(path, "has no sharding: the two trees do not match")
-    leaves = tuple(_leaf(path, value, targets.pop(path)) for path, value in values)
-    if targets:
-        raise _error(next(iter(targets)), "has a sharding but no array: the two trees do not match")
-    return leaves
+    """A sharding may stand for a whole subtree."""
+    targets, leaves, used = dict(jax.tree.leaves_with_path(shardings)), [], set()
+    for path, value in jax.tree.leaves_with_path(tree):
+        prefix = path
+        while prefix not in targets:
+            if not prefix:
+                raise _error(path, "has no sharding: the two trees do not match")
+            prefix = prefix[:-1]
+        used.add(prefix)
+        leaves.append(_leaf(path, value, targets[prefix]))
+    if leaves and len(used) < len(targets):
+        unused = next(path for path in targets if path not in used)
+        raise _error(unused, "has a sharding but no array: the two trees do not match")
+    return tuple(leaves)
 
 
 def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
@@ -75,7 +83,8 @@ def _leaf(path: KeyPath, value: Any, target: Any) -> Leaf:
             raise _error(path, "has been deleted or donated")
         source = value.sharding if value.committed or value.sharding.num_devices > 1 else None
     elif isinstance(value, jax.ShapeDtypeStruct):
-        source = value.sharding
+        if (source := value.sharding) is None:
+            raise _error(path, "is a ShapeDtypeStruct with no sharding, so there is no layout to plan from")
     elif isinstance(value, np.ndarray | np.generic | int | float | complex):
         value, source = np.asarray(value), None
     else:

@@ -35,7 +35,7 @@ def plan(tree: Any, shardings: Any, *, host_of: HostOf | None = None) -> Plan:
 
 
 def reshard(tree: Tree, shardings: Any, *, donate: bool = False, host_of: HostOf | None = None) -> Tree:
-    """Move every array of `tree` to its sharding in `shardings`, which is a matching tree or one sharding.
+    """Move every array of `tree` to its sharding in `shardings`, which is a matching tree or a prefix of one.
 
     With `donate`, the source arrays are deleted, and their memory is freed as the move goes. Without it, an
     array whose layout does not change shares its memory with the result, as under `jax.device_put`.
@@ -53,6 +53,9 @@ def reshard(tree: Tree, shardings: Any, *, donate: bool = False, host_of: HostOf
         arrays = {i: value for i, value in enumerate(values) if i not in placed}
         if donate:
             arrays = _take_over(arrays)
+            for i in placed:
+                if isinstance(values[i], jax.Array):
+                    values[i].delete()
         keys = [i for i in arrays if leaves[i].is_key]
         arrays |= {i: jax.random.key_data(arrays[i]) for i in keys}
         for switch in switches:

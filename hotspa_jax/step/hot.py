@@ -74,6 +74,8 @@ class HotStep:
             for bucket, placement in route.stops.items()
         }
         self.switches: dict[tuple[Bucket | None, Bucket | None], Switch[tuple[str, str]]] = {}
+        legs = itertools.product(route.stops, [*route.stops, HOME])
+        self._unmet = set(legs) if gloo and jax.process_count() > 1 else set()
         self.steps: dict[Bucket, jax.stages.Compiled] = {}
         self._zeros: dict[Bucket, jax.stages.Compiled] = {}
 
@@ -93,7 +95,7 @@ class HotStep:
             self.switches = dict(zip(moves, pool.map(switch, moves.values()), strict=True))
             self._zeros = {bucket: program.trace_zeros().lower().compile() for bucket, program in self.programs.items()}
             self.steps = {bucket: step.result() for bucket, step in steps.items()}
-        peers.exchange()  # Gloo waits only 30 s for a group's first meeting, and another process may compile longer
+        peers.exchange()  # another process may compile for longer than a first collective waits
 
     def prepare(self, batch: Batch, corpus: Corpus, policy: str) -> Work:
         """The host's part of a step, which runs while the devices are busy with the one before."""
@@ -114,6 +116,7 @@ class HotStep:
                 watch(bucket, buffers)
             if following is HOME:
                 buffers = _tag("gradient", _untag("gradient", buffers))
+            self._meet((bucket, following), buffers)
             with _blaming(following or bucket):
                 self.switches[bucket, following](buffers)
         self.switches[HOME, HOME](buffers)
@@ -125,6 +128,13 @@ class HotStep:
         """At home, weights and gradients are ordinary global arrays."""
         shardings: dict[str, Any] = {name: like.sharding for name, like in self.home.items()}
         return {key: dataclasses.replace(m, **{f"{end}_sharding": shardings[key[1]]}) for key, m in moves.items()}
+
+    def _meet(self, leg: tuple[Bucket, Bucket | None], buffers: Buffers) -> None:
+        """Gloo waits only 30 s for a group's first meeting, and a replica with more rows can be later than that."""
+        if leg in self._unmet:
+            self._unmet.remove(leg)
+            jax.block_until_ready(buffers)
+            peers.exchange()
 
     def _start_sums(self, bucket: Bucket, buffers: Buffers) -> Array:
         gradient, loss = self._zeros[bucket]()

@@ -36,7 +36,7 @@ class Update:
         home: Mapping[str, jax.ShapeDtypeStruct],
         mesh: Mesh,
     ) -> None:
-        self._optimizer, self._clip_norm, self._mesh = optimizer, clip_norm, mesh
+        self._optimizer, self._clip_norm, self._mesh = optax.with_extra_args_support(optimizer), clip_norm, mesh
         self._replicated = NamedSharding(mesh, P())
 
         def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -63,12 +63,13 @@ class Update:
 
     def _run(self, state: TrainState, gradient: Weights, loss: Array, targets: Array) -> tuple[TrainState, Outcome]:
         mean = 1 / jnp.maximum(targets, 1)
+        loss = loss.sum() * mean
         gradient = optax.tree.scale(mean, gradient)
         norm = optax.tree.norm(gradient)
         if self._clip_norm is not None:
             gradient = optax.tree.scale(self._clip_norm / jnp.maximum(norm, self._clip_norm), gradient)
-        changes, optimizer = self._optimizer.update(gradient, state.optimizer, state.weights)
+        changes, optimizer = self._optimizer.update(gradient, state.optimizer, state.weights, value=loss)
         updated = TrainState(optax.apply_updates(state.weights, changes), optimizer)
         applied = (targets > 0) & jnp.isfinite(norm)
         state = jax.tree.map(lambda new, old: jnp.where(applied, new, old).astype(old.dtype), updated, state)
-        return state, Outcome(loss.sum() * mean, norm, applied)
+        return state, Outcome(loss, norm, applied)

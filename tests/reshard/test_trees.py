@@ -146,6 +146,15 @@ def test_optimizer_state_keys_and_repeated_arrays_move_under_a_callers_mesh():
     assert (moved["epoch"], moved["adam"][0].count, moved["empty"].shape) == (3, 0, (0, 4))
 
 
+def test_a_sharding_may_stand_for_a_subtree_and_loose_arrays_are_given_up_too():
+    loose = jnp.ones((8, 8))
+    tree = {"loose": loose, "pair": [jax.device_put(loose, sharding()), put(np.ones((8, 8), np.float32), "b")]}
+    moved = reshard(tree, {"loose": sharding(), "pair": sharding("a")}, donate=True)
+    assert [array.sharding for array in moved["pair"]] == [sharding("a")] * 2
+    assert [np.asarray(array).sum() for array in jax.tree.leaves(moved)] == [64] * 3
+    assert all(array.is_deleted() for array in jax.tree.leaves(tree))
+
+
 def test_a_second_move_compiles_nothing():
     first, second = (put(np.zeros((8, 6), np.float32), "a") for _ in range(2))
     with record_compiles() as cold:
