@@ -27,7 +27,9 @@ class _Bundle:
 
 
 @functools.lru_cache(maxsize=512)
-def compile_moves(moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: int) -> jax.stages.Compiled:
+def compile_moves(
+    moves: tuple[Move, ...], mesh: Mesh, hosts: Hosts, message_bytes: tuple[int, ...]
+) -> jax.stages.Compiled:
     """`(copied, summed) -> (targets, spent)`, over lists of arrays in the order of `moves`.
 
     Partial sums are added up in place before they leave a host, so `summed` is donated and comes back as
@@ -85,14 +87,14 @@ def _wire_type(move: Move) -> np.dtype:
     return np.dtype(f"uint{jnp.finfo(move.dtype).bits}") if narrow else move.dtype
 
 
-def _bundle(moves: Sequence[Move], hosts: Hosts, message_bytes: int) -> Iterator[_Bundle]:
+def _bundle(moves: Sequence[Move], hosts: Hosts, message_bytes: tuple[int, ...]) -> Iterator[_Bundle]:
     for summed, legs in ((False, list(Leg)), (True, reversed(Leg))):
         parts = [(i, m) for i, move in enumerate(moves) if move.summed == summed for m in move.messages(hosts)]
         for leg in legs:
             filling: dict[object, _Bundle] = {}
             for index, message in (part for part in parts if part[1].leg is leg):
                 dtype = _wire_type(moves[index])
-                limit = message_bytes // dtype.itemsize
+                limit = message_bytes[leg is Leg.CROSS] // dtype.itemsize
                 if message.size > limit or leg is Leg.KEEP:
                     message, rounds = message.in_rounds(limit)
                     yield _Bundle([(index, message)], rounds)

@@ -13,8 +13,9 @@ from hotspa_jax.reshard.plans import Move, Plan
 from hotspa_jax.reshard.program import can_relabel, compile_moves
 from hotspa_jax.reshard.transfers import Hosts
 
-# On a GPU, enough for a link's full bandwidth. On a CPU, little enough that a message's memory stays in the cache.
-MESSAGE_BYTES = {"gpu": 64 * 2**20, "cpu": int(float(__import__("os").environ.get("MB", 2)) * 2**20)}
+# The largest message within a host and between hosts. GPUs need large ones for a link's full bandwidth. Gloo holds
+# one direction's go-ahead behind the other's data, so on a slow link large swaps would take turns.
+MESSAGE_BYTES = {"gpu": (64 * 2**20, 64 * 2**20), "cpu": (8 * 2**20, 2**18)}
 CHUNKS = 16  # a chunk of small tensors holds at most this share of a layout
 
 Key = TypeVar("Key", bound=Hashable)
@@ -35,7 +36,7 @@ class Switch(Generic[Key]):
         floor = min_chunk_bytes or sys.maxsize
         chunk_bytes = max(layout_bytes // CHUNKS, floor)
         on_cpus = mesh.devices.flat[0].platform == "cpu"
-        message_bytes = min(max(chunk_bytes // 8, floor), MESSAGE_BYTES["cpu" if on_cpus else "gpu"])
+        message_bytes = tuple(min(max(chunk_bytes // 8, floor), n) for n in MESSAGE_BYTES["cpu" if on_cpus else "gpu"])
         # A GPU frees and allocates in the order of its stream. A CPU allocates whatever has been launched.
         self._waits = on_cpus
 

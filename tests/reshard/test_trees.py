@@ -103,7 +103,7 @@ def test_small_tensors_share_one_message():
 
 
 def test_a_large_tensor_goes_in_rounds_of_bounded_size(monkeypatch):
-    monkeypatch.setitem(switch.MESSAGE_BYTES, "cpu", 2**14)
+    monkeypatch.setitem(switch.MESSAGE_BYTES, "cpu", (2**14, 2**14))
     whole = np.arange(2**18, dtype=np.float32).reshape(256, 1024)
     array, target = put(whole, ("a", "b")), sharding("a")
     [program] = programs(array, target)
