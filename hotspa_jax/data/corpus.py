@@ -12,7 +12,7 @@ from hotspa_jax.config import Config, DataConfig
 from hotspa_jax.data.cache import open_cached
 from hotspa_jax.data.encode import Encoder, Place
 from hotspa_jax.data.records import own_records
-from hotspa_jax.data.sources import find_sources
+from hotspa_jax.data.sources import CACHE_ENTRIES, Written, find_sources
 from hotspa_jax.data.store import MemoryStore, Store
 from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.errors import InputError
@@ -69,10 +69,28 @@ def corpus_for(config: Config, vocab_size: int, console: Console, documents: Ite
         tokenizer=config.data.tokenizer or config.model.get("from_pretrained") or "bytes",
         vocab_size=vocab_size,
         max_len=config.max_len,
-        cache_dir=config.data.cache_dir or config.output_dir / "tokens",
+        cache_dir=cache_dir_of(config),
         console=console,
         documents=documents,
+        written=written_by(config),
     )
+
+
+def cache_dir_of(config: Config) -> Path:
+    return config.data.cache_dir or config.output_dir / "tokens"
+
+
+def written_by(config: Config) -> list[Written]:
+    """A run's own files, which are not data. By name, because data may lie beside them."""
+    folder, programs = config.output_dir, r"[^/]+-(cache|atime)|xla_gpu_[^/]+|checked|\.lockfile"
+    return [
+        (folder, r"run\.json|metrics\.jsonl(\.\d+)?"),
+        (folder / "checkpoints", r"step-\d[^/]*"),
+        (folder / "profile", r"step-\d+"),
+        (folder / "tokens", CACHE_ENTRIES),  # the default places too, which an earlier job may have used
+        (folder / "compiled", programs),
+        (config.compile_cache or folder / "compiled", programs),
+    ]
 
 
 def open_corpus(
@@ -84,6 +102,7 @@ def open_corpus(
     cache_dir: Path,
     console: Console,
     documents: Iterable[Any] | None = None,
+    written: Iterable[Written] = (),
 ) -> Corpus:
     """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory."""
     if documents is not None:
@@ -92,7 +111,7 @@ def open_corpus(
         return Corpus(memory, max_len, config.overlong, _own_place)
     if not config.files:
         raise InputError("data.files: is required; list the files, globs or folders to train on")
-    sources, skipped = find_sources(config.files, cache_dir)
+    sources, skipped = find_sources(config.files, cache_dir, written)
     store = open_cached(
         sources,
         TokenizerFiles(tokenizer),

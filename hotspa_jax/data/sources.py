@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import stat
 import sys
 import sysconfig
@@ -20,6 +21,9 @@ _NOT_IN_STDLIB = {
     *("idlelib", "tkinter", "turtle", "turtledemo"),
 }
 _KNOWN = f"the suffixes that are read are {', '.join(READERS)}"
+CACHE_ENTRIES = r"tokens-[0-9a-f]{24}(\.lock|\.partial)?"
+
+Written = tuple[Path, str]  # a folder, and a regular expression for the names in it that are a run's own
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,17 @@ class Source:
         return f"{self.path}, line {line}" if line else str(self.path)
 
 
-def find_sources(entries: Iterable[str], cache_dir: Path) -> tuple[list[Source], list[Path]]:
-    """The files to read, and what was skipped in folders."""
+def find_sources(
+    entries: Iterable[str], cache_dir: Path, written: Iterable[Written] = ()
+) -> tuple[list[Source], list[Path]]:
+    """The files to read, and what was skipped in folders. The token cache and what is `written` are in neither."""
+    places = [(cache_dir, CACHE_ENTRIES), *written]
+    own = re.compile("|".join(f"{re.escape(_real(folder).rstrip('/'))}/({names})(/|$)" for folder, names in places))
     sources: list[Source] = []
     skipped: list[Path] = []
     for entry in entries:
         try:
-            sources += _stdlib() if entry == STDLIB else _expand(entry, cache_dir, skipped)
+            sources += _stdlib() if entry == STDLIB else _expand(entry, own, skipped)
         except OSError as error:
             raise InputError(f"data.files: cannot read {error.filename}: {error.strerror}") from None
     return sources, skipped
@@ -75,7 +83,7 @@ def read_records(
         advance(source.size - told)
 
 
-def _expand(entry: str, cache_dir: Path, skipped: list[Path]) -> list[Source]:
+def _expand(entry: str, own: re.Pattern[str], skipped: list[Path]) -> list[Source]:
     if not entry or "\0" in entry:
         raise InputError(f"data.files: {entry!r} is not a path")
     pattern = os.path.expanduser(entry)  # noqa: PTH111 - Path.expanduser raises on an unknown user
@@ -86,32 +94,37 @@ def _expand(entry: str, cache_dir: Path, skipped: list[Path]) -> list[Source]:
         hint = "" if Path(pattern).is_absolute() else f" (relative paths start at {Path.cwd()})"
         raise InputError(f"data.files: {entry} {problem}{hint}")
 
-    cache_dir = cache_dir.resolve()
-    visited = {cache_dir}  # the cache's own JSON files are not data
+    visited: set[Path] = set()
     paths: list[Path] = []
     for match in matches:
         if match.is_dir():
-            paths += _walk(match, visited, skipped)
-        elif cache_dir not in match.resolve().parents or match.parent.resolve() == cache_dir:
+            paths += _walk(match, own, visited, skipped)
+        elif not own.match(_real(match)):
             paths.append(match)
     if not paths:
         raise InputError(f"data.files: {entry} holds no file that can be read; {_KNOWN}")
     return [_source(path) for path in dict.fromkeys(paths)]  # `**` matches a folder and its files too
 
 
-def _walk(folder: Path, visited: set[Path], skipped: list[Path]) -> Iterator[Path]:
+def _walk(folder: Path, own: re.Pattern[str], visited: set[Path], skipped: list[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in visited:  # links may form a loop
         return
     visited.add(real)
     for path in sorted(folder.iterdir()):
+        if own.match(_real(path)):
+            continue
         if path.name.startswith("."):
             skipped.append(path)
         elif path.is_dir():
-            yield from _walk(path, visited, skipped)
+            yield from _walk(path, own, visited, skipped)
         elif path.suffix.lower() in READERS or path.suffix.lower() in REFUSED:
             yield path
         else:
             skipped.append(path)
+
+
+def _real(path: Path) -> str:
+    return os.path.realpath(path)  # Path.resolve raises on a loop of links
 
 
 def _source(path: Path) -> Source:

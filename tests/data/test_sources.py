@@ -5,6 +5,8 @@ import tracemalloc
 
 import pytest
 
+from hotspa_jax.config import Config
+from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.data.records import MAX_RECORD_BYTES
 from hotspa_jax.data.sources import find_sources, read_records
 from hotspa_jax.errors import InputError
@@ -36,7 +38,23 @@ def test_what_a_folder_skips_is_reported(write, corpus_of, texts_of):
     assert corpus.summary.endswith(f"2 hidden or unknown files skipped, first {hidden}")
 
 
-@pytest.mark.parametrize("entry", ["", "**/*.json"])
+@pytest.mark.parametrize("entry", ["", "run", "**", "**/*.json*"])
+def test_a_runs_own_files_are_not_data_but_data_beside_them_is(tmp_path, write, console, texts_of, entry):
+    write("run/a.jsonl", [{"text": "beside"}])
+    write("run/more/metrics.jsonl", [{"text": "namesake"}])
+    data = {"files": str(tmp_path / entry), "batch_documents": 1}
+    settings = {"output_dir": str(tmp_path / "run"), "steps": 1, "model": {}, "buckets": [{"max_len": 16}]}
+    config = Config.parse({**settings, "data": data, "compile_cache": str(tmp_path / "programs")}, "test")
+    first = corpus_for(config, 256, console)
+    for name in ["run.json", "metrics.jsonl", "metrics.jsonl.1", "checkpoints/step-00000002/checkpoint.json"]:
+        write(f"run/{name}", {"step": 1})
+    for name in ["run/profile/step-2/trace.json.gz", "run/compiled/jit_f-00-cache", "programs/checked"]:
+        write(name, b"")
+    second = corpus_for(config, 256, console)
+    assert (texts_of(second), second.summary) == (["beside", "namesake"], first.summary)
+
+
+@pytest.mark.parametrize("entry", ["", "**", "**/*.json"])
 def test_a_cache_inside_the_data_folder_is_not_data(tmp_path, write, corpus_of, texts_of, entry):
     write("a.json", [{"text": "kept"}])
     first, second = corpus_of(tmp_path / entry), corpus_of(tmp_path / entry)
