@@ -14,7 +14,7 @@ log = logging.getLogger("hotspa_jax")
 # With the corpus's digest, these decide the documents of each step.
 STREAM = ("seed", "data.shuffle", "data.batch_documents", "data.batch_tokens")
 # The digest changes with these, so they are its likely causes.
-CORPUS = ("data.files", "data.text_key", "data.tokenizer", "data.max_len", "data.overlong")
+CORPUS = ("data.files", "data.text_key", "data.tokenizer", "data.overlong")
 # These change the results, but people change them on purpose.
 NOTED = ("optimizer", "precision", "model.from_pretrained")
 
@@ -29,10 +29,16 @@ def check_settings(stored: Checkpoint, config: Mapping[str, Any], architecture: 
 
 
 def check_corpus(stored: Checkpoint, config: Mapping[str, Any], digest: str) -> None:
-    if digest != stored.record.digest:
-        tokens = f"the documents of data.files had the digest {stored.record.digest:.12} and now have {digest:.12}"
-        cause = next(_changes(stored.record.config, config, *CORPUS), None)
-        raise _refusal(stored, "was trained on other data", f"{tokens}, and {cause}" if cause else tokens)
+    if digest == stored.record.digest:
+        return
+    causes = [f"the documents of data.files had the digest {stored.record.digest:.12} and now have {digest:.12}"]
+    causes += list(_changes(stored.record.config, config, *CORPUS))[:1]
+    before, now = _max_len(stored.record.config), _max_len(config)
+    if before != now:
+        origin = "data.max_len" if config["data"]["max_len"] else "max_len, which follows the longest bucket,"
+        bucket = "" if before <= _longest_bucket(config) else " with a bucket that long"
+        causes.append(f"{origin} was {before} and is now {now} (data.max_len={before}{bucket} keeps the old data)")
+    raise _refusal(stored, "was trained on other data", ", and ".join(causes))
 
 
 def check_arrays(stored: Checkpoint, arrays: Mapping[str, str]) -> None:
@@ -53,6 +59,15 @@ def count_steps(config: Config, batches: Batches, stored: Record | None) -> int:
         return stored.steps
     # The old run may have ended on a short batch, which a count from the start would not have.
     return stored.step + sum(1 for _ in batches.stream(stored.position, lambda batch: batch.end))
+
+
+def _max_len(config: Mapping[str, Any]) -> int:
+    """`Config.max_len`, of settings that an older version may have stored."""
+    return config["data"]["max_len"] or _longest_bucket(config)
+
+
+def _longest_bucket(config: Mapping[str, Any]) -> int:
+    return max(bucket["max_len"] for bucket in config["buckets"])
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], *sections: str) -> Iterator[str]:

@@ -30,7 +30,8 @@ def replace(path, old, new):
         ("seed", 1, "seed was 0 and is now 1"),
         ("data.shuffle", False, "data.shuffle was true and is now false"),
         ("data.batch_documents", 5, "data.batch_documents was 4 and is now 5"),
-        ("data.max_len", 8, "other data: .* data.max_len was null and is now 8"),
+        ("data.max_len", 8, "other data: .* data.max_len was 16 and is now 8"),
+        ("buckets.0.max_len", 8, "longest bucket, was 16 and is now 8 .data.max_len=16 with a bucket that long keeps"),
     ],
 )
 def test_a_changed_key(stored, key, value, message):
@@ -43,6 +44,13 @@ def test_changed_documents_are_refused_and_moved_ones_are_not(stored, tmp_path):
     moved.write_text(moved.read_text() + '{"input_ids": [1, 2]}\n')
     assert_refused(stored, "other data: .* digest", {"data.files": [str(moved)]})
     assert_refused(stored, "other data", documents=[[1, 2, 3]])
+
+
+def test_a_longer_bucket_is_refused_with_the_max_len_that_resumes(tmp_path):
+    trainer = Trainer(tiny.config(tmp_path, {"buckets.0.max_len": 8, "steps": 1}))
+    trainer.fit()
+    assert_refused(tmp_path, r"was 8 and is now 16 \(data.max_len=8 keeps the old data\)")
+    assert Trainer(tiny.config(tmp_path, {"data.max_len": 8})).steps_done == 1
 
 
 def test_another_optimizer(stored):
