@@ -16,6 +16,7 @@ from hotspa_jax.launch.hostfile import read_hostfile
 from hotspa_jax.launch.ranks import find_rank
 from hotspa_jax.launch.sites import Ssh, host_sites, local_site
 from hotspa_jax.launch.supervisor import supervise
+from hotspa_jax.run.output import BestEffort, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,12 +41,13 @@ def run(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     finally:
         log.removeHandler(handler)
+        BestEffort(sys.stderr).flush()  # a warning that could not be written must not change the status
     abandon_job(status)
     return status
 
@@ -61,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=command)
         return sub
 
-    add("train", _train, "train the model of a config")
+    train = add("train", _train, "train the model of a config")
+    train.add_argument("--stop-status", type=_up_to(255), metavar="N", help="exit with N, not 0, if stopped unfinished")
     add("data", _data, "build a config's token cache ahead of training, with no GPU")
     check = add("check", _check, "compile a config for GPUs that are not there, and say whether it fits them")
     check.add_argument("--gpu", required=True, choices=("h100", "a100"), type=str.lower, help="each has 80 GB")
@@ -91,13 +94,15 @@ def _up_to(most: int) -> Callable[[str], int]:
     return parse
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _train(arguments: argparse.Namespace) -> int | None:
     config = load_config(arguments.config, arguments.overrides)
-    if config.cpu_devices and find_rank(os.environ):
+    if config.cpu_devices and find_rank(os.environ) and sys.stdout:
         _mute_native_output()
     from hotspa_jax.trainer import Trainer
 
-    Trainer(config).fit()
+    trainer = Trainer(config)
+    trainer.fit()
+    return arguments.stop_status if trainer.steps_done < trainer.steps else None
 
 
 def _mute_native_output() -> None:
@@ -109,12 +114,11 @@ def _mute_native_output() -> None:
 
 def _data(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
-    from rich.console import Console
-
     from hotspa_jax.data.corpus import corpus_for
     from hotspa_jax.model.settings import resolve_architecture
+    from hotspa_jax.run.display import RunConsole
 
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = RunConsole()
     console.print(corpus_for(config, resolve_architecture(config.model).vocab_size, console).summary)
 
 

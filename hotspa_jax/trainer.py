@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from rich.console import Console
 
 from hotspa_jax.config import Config
 from hotspa_jax.data.batches import Batches
@@ -22,8 +21,9 @@ from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.pallas.kernels import choose_kernel
 from hotspa_jax.reshard import reshard
+from hotspa_jax.run.attention import agree_on_kernel
 from hotspa_jax.run.compiles import record_compiles
-from hotspa_jax.run.display import progress, route_table
+from hotspa_jax.run.display import RunConsole, progress, route_table
 from hotspa_jax.run.lifecycle import Run
 from hotspa_jax.run.metrics import Metrics
 from hotspa_jax.run.observe import memory_pool, profiled, usage
@@ -61,7 +61,7 @@ class Trainer:
         with together():
             self._architecture = model = resolve_architecture(config.model)
         self._devices, self._hosts = job_devices(config.cpu_devices)
-        self._console = Console(markup=False, highlight=False, soft_wrap=True, quiet=jax.process_index() > 0)
+        self._console = RunConsole(quiet=jax.process_index() > 0)
         buckets = resolve_buckets(config.buckets, len(self._devices), model)
         if config.max_len > model.context:
             log.warning(
@@ -70,10 +70,10 @@ class Trainer:
             )
 
         with jax.set_mesh(None), self._run.opening(model, documents is None) as stored:  # the caller's mesh is not ours
+            local = next(device for device in self._devices if device.process_index == jax.process_index())
+            case = local, DTYPES[config.precision], model.num_attention_heads, model.kv_heads, model.head_size
+            self._kernel = agree_on_kernel(config.attention, lambda name: choose_kernel(name, *case))
             with together():
-                local = next(device for device in self._devices if device.process_index == jax.process_index())
-                heads = model.num_attention_heads, model.kv_heads, model.head_size
-                self._kernel = choose_kernel(config.attention, local, DTYPES[config.precision], *heads)
                 source = config.model.get("from_pretrained")
                 pretrained = Pretrained(source, model) if source and not stored else None
                 self._corpus = corpus_for(config, model.vocab_size, self._console, documents)

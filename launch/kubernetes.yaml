@@ -24,6 +24,10 @@ spec:
     rules:
       - action: FailJob            # bad input, which another try would not mend
         onExitCodes: {operator: In, values: [2]}
+      - action: Ignore             # an eviction, and the other pods' stop after it, are retried at no cost
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: Ignore
+        onExitCodes: {operator: In, values: [75]}
   template:
     spec:
       subdomain: hotspa
@@ -32,7 +36,8 @@ spec:
       containers:
         - name: train
           image: registry.example.com/hotspa-jax:latest
-          command: [hotspa, train, --config, /shared/config.yaml]
+          # A pod that exits 0 is never started again, so one that has saved an unfinished run must not.
+          command: [hotspa, train, --stop-status=75, --config, /shared/config.yaml]
           env:
             - {name: HOTSPA_COORDINATOR, value: "hotspa-0.hotspa:29500"}
             - {name: HOTSPA_PROCESSES, value: "2"}

@@ -6,7 +6,7 @@ import socket
 import time
 from typing import NamedTuple, Self
 
-from hotspa_jax.errors import InputError
+from hotspa_jax.errors import InputError, RunError
 
 LOOPBACK = "127.0.0.1"
 
@@ -34,6 +34,21 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_this_machine(host: str) -> bool:
+    """Whether a name or address is one of this machine's own."""
+    if is_loopback(host) or host == socket.gethostname():
+        return True
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(target)
+            bound = Address(*probe.getsockname()[:2])
+            # With ip_nonlocal_bind set any address can be bound, but only an own one is its own route's source.
+            return is_loopback(bound.host) or own_address(bound) == bound.host
+    except (OSError, UnicodeError):  # such as an alias that only ssh knows
+        return False
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
@@ -59,7 +74,8 @@ def await_listener(address: Address, seconds: float) -> None:
         except OSError as error:
             if time.monotonic() > deadline:
                 reason = error.strerror or error
-                raise InputError(f"cannot reach process 0 at {address} after {seconds} s: {reason}") from None
+                # Not bad input: its host may still be waiting to be scheduled, and another try may find it.
+                raise RunError(f"cannot reach process 0 at {address} after {seconds} s: {reason}") from None
         time.sleep(0.2)
 
 

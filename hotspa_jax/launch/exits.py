@@ -1,9 +1,10 @@
 """Lets a process that has failed leave its job at once."""
 
-import contextlib
 import os
 import sys
 from types import TracebackType
+
+from hotspa_jax.run.output import BestEffort
 
 
 def abandon_job(status: int) -> None:
@@ -14,8 +15,7 @@ def abandon_job(status: int) -> None:
     jax = sys.modules.get("jax")
     if jax is not None and jax.distributed.is_initialized():
         for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
+            BestEffort(stream).flush()
         os._exit(status)
 
 

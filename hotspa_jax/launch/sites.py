@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.launch.addresses import LOOPBACK, is_loopback
+from hotspa_jax.launch.addresses import LOOPBACK, is_loopback, is_this_machine
 from hotspa_jax.launch.hostfile import Host
 
 AGENT = ("-m", "hotspa_jax.launch.agent")
@@ -70,7 +70,7 @@ def host_sites(hosts: Sequence[Host], ssh: Ssh) -> list[Site]:
     sites = []
     for host in hosts:
         # As under mpirun, this machine needs no sshd. A port or a user may lead elsewhere, as into a container.
-        here = (is_loopback(host.address) or host.address == socket.gethostname()) and not (ssh.port or host.user)
+        here = not (ssh.port or host.user) and is_this_machine(host.address)
         command = (sys.executable, *AGENT) if here else ssh.command(host)
         address = LOOPBACK if len(hosts) == 1 else socket.gethostname() if is_loopback(host.address) else host.address
         variables = ssh.environment() | ({"HOTSPA_GPUS": "1"} if host.slots else {})

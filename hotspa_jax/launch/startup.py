@@ -21,7 +21,9 @@ HEARTBEAT_SECONDS = 30
 
 
 def join_job() -> None:
-    """Does nothing in a process that runs alone, or whose caller has initialized `jax.distributed`."""
+    """A process that runs alone joins nothing, nor does one whose caller has initialized `jax.distributed`."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        _stop_on_sigusr1()
     if jax.distributed.is_initialized():
         return
     rank = find_rank(os.environ)
@@ -29,8 +31,6 @@ def join_job() -> None:
         _connect(rank)
         _bind_collectives(rank.coordinator)
         abandon_job_on_exceptions()
-        if "OMPI_COMM_WORLD_SIZE" in os.environ:
-            _stop_on_sigusr1()
     if rank is not None or "HOTSPA_GPUS" in os.environ:
         _take_gpus(rank)
 

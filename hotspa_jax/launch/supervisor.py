@@ -6,7 +6,6 @@ import json
 import queue
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.launch.addresses import Address
 from hotspa_jax.launch.sites import Site
 from hotspa_jax.launch.transcript import Transcript
+from hotspa_jax.run.output import say
 
 BEAT_SECONDS = 2
 STOP_SECONDS = 900  # to finish a step and save
@@ -131,7 +131,7 @@ def _watch(links: Sequence[Link], inbox: Inbox) -> int:
                 transcript.end_with(process)
                 # Status 2 came with its message, and where it came from matters only if there is a choice.
                 if status != 2 or len(links) > 1:
-                    _say(f"process {process} on {link.site.name} {_describe(status)}, which ends the job")
+                    say(f"process {process} on {link.site.name} {_describe(status)}, which ends the job")
                 return status if status > 0 else 128 - status
             case {"ended": reason} if link:
                 raise RunError(f"lost {link.site.name}, which ends the job: {reason}")
@@ -139,7 +139,7 @@ def _watch(links: Sequence[Link], inbox: Inbox) -> int:
                 deadline = time.monotonic() + STOP_SECONDS
                 for each in links:
                     each.send(stop=True)
-                _say("stopping once this step is saved; Ctrl-C now ends the job without saving")
+                say("stopping once this step is saved; Ctrl-C now ends the job without saving")
             case {"signal": signal.SIGINT}:
                 return 128 + signal.SIGINT
         if deadline is not None and time.monotonic() > deadline:
@@ -163,8 +163,3 @@ def _signals_into(inbox: Inbox) -> Iterator[None]:
 
 def _describe(status: int) -> str:
     return f"exited with status {status}" if status >= 0 else f"died of signal {-status} ({signal.strsignal(-status)})"
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # after a hang-up there is no terminal, but still a job to save
-        print(message, file=sys.stderr, flush=True)

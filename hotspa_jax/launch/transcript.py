@@ -1,8 +1,9 @@
 """Merges what a job's processes print, so that a warning or an error appears once and not once for each."""
 
 import collections
-import sys
 import time
+
+from hotspa_jax.run.output import say
 
 # When one process fails the others soon print errors of their own, which would bury the cause. So a line waits
 # this long, and is dropped if by then another process has failed.
@@ -23,7 +24,7 @@ class Transcript:
         while self._held and time.monotonic() - self._held[0][0] >= age:
             _, process, line = self._held.popleft()
             if self._author.setdefault(line, process) == process:
-                print(line, file=sys.stderr, flush=True)
+                say(line)
         if len(self._author) > REMEMBERED_LINES:
             self._author.clear()
 

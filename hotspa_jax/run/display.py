@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import itertools
 from collections.abc import Callable, Iterator
+from typing import IO, cast
 
 from rich import box
 from rich.console import Console
@@ -15,8 +16,24 @@ from rich.text import Text
 
 from hotspa_jax.meshes.route import Route
 from hotspa_jax.run.metrics import Metrics
+from hotspa_jax.run.output import BestEffort
 
 RECENT_STEPS = 20
+
+
+class RunConsole(Console):
+    """Goes on when its output is gone. Rich's own exits on a broken pipe, and raises on a closed terminal."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        super().__init__(markup=False, highlight=False, soft_wrap=True, quiet=quiet)
+
+    @property
+    def file(self) -> IO[str]:
+        return cast(IO[str], BestEffort(super().file))
+
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        self._file = new_file
 
 
 def route_table(route: Route) -> Table:

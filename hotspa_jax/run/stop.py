@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop, on which all processes act after the same step."""
+"""Turns SIGTERM, Ctrl-C and a hang-up into a request to stop, on which all processes act after the same step."""
 
 import contextlib
 import itertools
@@ -32,8 +32,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
                 with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                     os.write(2, b"\nstopping after this step and a checkpoint; Ctrl-C again exits at once\n")
 
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup the run goes on
+        numbers.append(signal.SIGHUP)
     may_handle = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM) if may_handle}
+    previous = {number: signal.signal(number, ask) for number in numbers if may_handle}
     try:
         yield lambda: bool(peers.exchange(_preempted() or asked or None))
     finally:

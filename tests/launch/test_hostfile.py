@@ -12,6 +12,16 @@ from hotspa_jax.launch.sites import Ssh, host_sites
 from tests.launch.jobs import run
 
 
+@pytest.fixture(autouse=True)
+def _names_resolve_without_a_server(monkeypatch):
+    resolve, names = socket.getaddrinfo, {"me.lab": "127.0.1.1", "other.lab": "192.0.2.1"}
+
+    def look_up(host, port, **options):
+        return resolve(names.get(host, host), port, **options, flags=socket.AI_NUMERICHOST)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+
+
 def read(content):
     Path("hosts").write_bytes(content.encode() if isinstance(content, str) else content)
     return read_hostfile(Path("hosts"))
@@ -68,3 +78,9 @@ def test_this_machine_needs_no_ssh_and_is_known_to_others_by_its_name():
     assert "ssh" not in here.command and there.command[0] == "ssh"
     assert here.address == socket.gethostname()
     assert host_sites([Host("b", 2)], Ssh())[0].address == "127.0.0.1"
+
+
+def test_any_name_of_this_machine_needs_no_ssh():
+    sites = host_sites([Host("me.lab"), Host("other.lab"), Host("alias"), Host("me.lab", user="you")], Ssh())
+    assert [site.command[0] == "ssh" for site in sites] == [False, True, True, True]
+    assert sites[0].address == "me.lab"

@@ -126,3 +126,11 @@ def test_the_kubernetes_job_names_its_first_pod_and_its_size():
     assert rank.processes == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert rank.coordinator.host == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert pod["subdomain"] == service["metadata"]["name"]
+
+
+def test_the_kubernetes_job_retries_a_stop_but_not_bad_input():
+    _, job = YAML(typ="safe").load_all(ROOT / "launch/kubernetes.yaml")
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    actions = {code: rule["action"] for rule in rules for code in rule.get("onExitCodes", {}).get("values", [])}
+    assert actions == {2: "FailJob", 75: "Ignore"}
+    assert "--stop-status=75" in job["spec"]["template"]["spec"]["containers"][0]["command"]

@@ -1,5 +1,6 @@
 """The hostfile path, against a real sshd on each of the rig's hosts."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -21,13 +22,23 @@ pytestmark = [
 
 
 @pytest.fixture
-def rig(tmp_path):
+def built():
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(the_rig.build())
+        except subprocess.CalledProcessError as error:  # root in a container may lack the right
+            pytest.skip(f"cannot make network namespaces here: `{' '.join(error.cmd)}` failed")
+        yield hosts
+
+
+@pytest.fixture
+def rig(built, tmp_path):
     key = tmp_path / "key"  # serves as the hosts' and as the user's
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     Path("known").write_text(f"* {Path('key.pub').read_text()}")
     Path("hosts").write_text("".join(f"{address} slots=1\r\n" for address in the_rig.ADDRESSES))
     Path("/run/sshd").mkdir(exist_ok=True)
-    with the_rig.build() as built, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.chdir("/")  # so that sshd does not count among a job's survivors
         for host, address in enumerate(the_rig.ADDRESSES):
             config = tmp_path / f"sshd-{host}"
@@ -37,8 +48,7 @@ def rig(tmp_path):
             )
             built.start(host, [SSHD, "-D", "-f", str(config)])
             wait_for(Path(f"{config}.pid").exists)
-        patch.undo()
-        yield built
+    return built
 
 
 def launch(rig, config, *more):

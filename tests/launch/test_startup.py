@@ -70,7 +70,7 @@ def test_a_coordinator_that_never_answers_is_named(tmp_path):
         job = {"HOTSPA_COORDINATOR": address, "HOTSPA_PROCESSES": 2, "HOTSPA_PROCESS_ID": 1, "HOTSPA_JOIN_SECONDS": 1}
         result = run(*HOTSPA, "train", "--config", config, **job)
     assert (result.returncode, result.stderr) == (
-        2,
+        1,
         f"error: cannot reach process 0 at {address} after 1 s: Connection refused\n",
     )
 
@@ -92,3 +92,17 @@ def test_when_one_process_is_killed_the_other_fails_within_a_minute():
     waiting, _ = start_pair(after="time.sleep(300)")
     os.kill(worker_ids(2)[1], signal.SIGKILL)
     assert finish(waiting, timeout=60).returncode != 0
+
+
+def test_mpiruns_only_process_takes_sigusr1_as_a_request_to_stop():
+    script = """
+import signal
+from hotspa_jax.launch.startup import join_job
+from hotspa_jax.run.stop import stop_requests
+join_job()
+with stop_requests() as told:
+    signal.raise_signal(signal.SIGUSR1)
+    print(told())
+"""
+    result = run(sys.executable, "-c", script, OMPI_COMM_WORLD_SIZE=1, OMPI_COMM_WORLD_RANK=0)
+    assert (result.returncode, result.stdout) == (0, "True\n")

@@ -44,6 +44,16 @@ def test_a_signal_lets_every_worker_save(number, tmp_path):
     assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
+def test_a_hang_up_lets_every_worker_save_though_nothing_can_be_shown(tmp_path):
+    job = start(*supervised(f"import sys; print('careful', file=sys.stderr)\n{IDLE}", 2), SAVE_SECONDS=3)
+    job.stderr.close()
+    worker_ids(2)
+    job.send_signal(signal.SIGHUP)
+    with job.stdout:
+        assert job.wait(60) == 0
+    assert len(list(tmp_path.glob("saved-*"))) == 2
+
+
 def test_a_second_ctrl_c_does_not_wait(tmp_path):
     job = start(*supervised(IDLE, 2), SAVE_SECONDS=300)
     worker_ids(2)

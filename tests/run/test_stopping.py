@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pty
 import random
 import shutil
 import signal
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import optax
 import pytest
 
-from hotspa_jax import Trainer
+from hotspa_jax import Trainer, cli
 from hotspa_jax.errors import RunError
 from tests.run import tiny
 
@@ -39,6 +40,34 @@ def test_a_signal_stops_in_the_second_epoch_and_the_batches_go_on(fresh, unbroke
     with ThreadPoolExecutor() as pool:  # the stopped trainer takes its folder back, off the main thread
         pool.submit(trainer.fit).result()
     assert tiny.results(fresh) == unbroken
+
+
+@pytest.mark.parametrize(("ends", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
+def test_a_stop_saves_though_its_output_is_gone(stored, monkeypatch, ends, number):
+    (far, near), step = ends(), Trainer.step
+
+    def step_and_lose_the_output(self):
+        os.close(far)
+        signal.raise_signal(number)
+        return step(self)
+
+    monkeypatch.setattr(Trainer, "step", step_and_lose_the_output)
+    hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    try:
+        # Closing raises if text is left in the buffer, which at Python's exit would change the status.
+        with os.fdopen(near, "w") as output, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            assert cli.main(["train", *tiny.arguments(stored, {"steps": 8})[2:]]) == 0
+            assert cli.main(["train", "--config", str(stored / "missing.yaml")]) == 2
+    finally:
+        signal.signal(signal.SIGHUP, hang_up)
+    assert tiny.checkpoints(stored)[-1] == "step-00000005"
+
+
+def test_the_stop_status_is_only_for_an_unfinished_run(stored, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self: (signal.raise_signal(signal.SIGTERM), step(self))[1])
+    command = ["train", "--stop-status=75", *tiny.arguments(stored, {"steps": 6})[2:]]
+    assert [cli.main(command) for _ in range(3)] == [75, 0, 0]
 
 
 def test_non_finite_gradients_in_a_row_stop_the_job(fresh, caplog):
@@ -102,6 +131,11 @@ def test_a_save_in_flight_ends_before_python_does(stored):
     assert tiny.checkpoints(stored) == ["step-00000004", "step-00000005"]
 
 
+def complaints(errors):
+    """All but the warning that follows a kill before the first checkpoint."""
+    return [line for line in errors.splitlines() if "the run starts over" not in line]
+
+
 @pytest.mark.slow
 def test_kill_9_at_random_moments(tmp_path):
     kills, draw = int(os.environ.get("HOTSPA_TEST_KILLS", "3")), random.Random(4)
@@ -117,13 +151,13 @@ def test_kill_9_at_random_moments(tmp_path):
                 next(lines, None)
             time.sleep(draw.uniform(0, 3 if early else 0.2))
             job.kill()
-            assert job.communicate()[1] == ""
+            assert not complaints(job.communicate()[1])
         killed += job.returncode == -signal.SIGKILL
         with contextlib.suppress(FileNotFoundError):
             torn += any("partial" in name for name in tiny.checkpoints(folder))
     print(f"{killed} kills, {torn} during a save")
     assert killed
     done = python(*command[1:])
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, complaints(done.stderr)) == (0, [])
     Trainer(tiny.config(tmp_path / "unbroken", {"steps": steps, "checkpoint.every": steps})).fit()
     assert tiny.results(folder) == tiny.results(tmp_path / "unbroken")
