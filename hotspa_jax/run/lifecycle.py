@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from hotspa_jax.config import Config
+from hotspa_jax.data.corpus import cache_dir_of, written_by
 from hotspa_jax.data.sources import find_sources
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.model.decoder import Architecture
@@ -41,6 +42,8 @@ class Run:
         peers.require_same(shared | {"output_dir": str(self._folder.resolve())})
         if peers.count() > 1 and (config.cpu_devices or jax.default_backend() == "cpu"):
             compiles.disable_cache()  # only process 0 would find its entries, and the job would hang
+        else:  # only process 0 writes entries, so the others must read its folder
+            peers.require_same({"compile_cache": self._cache if jax.config.jax_enable_compilation_cache else None})
 
     @contextlib.contextmanager
     def opening(self, architecture: Architecture, reads_files: bool) -> Iterator[Record | None]:
@@ -185,6 +188,11 @@ class Run:
         try:
             self._checkpoints.remove_partial()
             self._checkpoints.set_aside(self._damaged)
+            if not self.stored and (aside := self._log.set_aside()):
+                log.warning(
+                    "%s holds no checkpoint, so the run starts over; its earlier metrics are now in %s",
+                    *(self._checkpoints.folder, aside),
+                )
             self._log.rewind(self._saved)
             if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
                 Path(self._cache).mkdir(parents=True, exist_ok=True)
@@ -193,8 +201,7 @@ class Run:
             raise InputError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None
 
     def _file_sizes(self) -> list[int]:
-        data = self.config.data
-        sources = find_sources(data.files, data.cache_dir or self._folder / "tokens")[0] if data.files else []
+        sources, _ = find_sources(self.config.data.files, cache_dir_of(self.config), written_by(self.config))
         return [source.size for source in sources]
 
     def _settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one line a step."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -15,6 +16,13 @@ Metrics = dict[str, Any]
 class MetricsLog:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "metrics.jsonl"
+
+    def set_aside(self) -> Path | None:
+        """Give the log, if it holds anything, a name that is free, and return that."""
+        if not (self.path.exists() and self.path.stat().st_size):
+            return None
+        names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
+        return self.path.rename(next(name for name in names if not os.path.lexists(name)))
 
     def rewind(self, step: int) -> None:
         """Drop what follows `step`: steps that will run again, and a line that a crash cut short."""

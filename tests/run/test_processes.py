@@ -4,9 +4,13 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
-from hotspa_jax import Trainer
+from hotspa_jax import InputError, Trainer
+from hotspa_jax.run import compiles, peers
+from hotspa_jax.run.attention import agree_on_kernel
+from hotspa_jax.run.lifecycle import Run
 from hotspa_jax.run.peers import differences
 from tests.run import tiny
 
@@ -19,6 +23,32 @@ def test_differences_name_their_keys():
         ("a.gone", "true", "null"),
         ("list", "[1]", "[1, 2]"),
     ]
+
+
+@pytest.mark.parametrize(("backend", "compared"), [("gpu", True), ("cpu", False)])
+def test_compile_cache_is_compared_where_it_is_used(tmp_path, monkeypatch, backend, compared):
+    values = {}
+    monkeypatch.setattr(peers, "count", lambda: 2)
+    monkeypatch.setattr(peers, "require_same", values.update)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr(compiles, "disable_cache", lambda: None)
+    Run(tiny.config(tmp_path, {"cpu_devices": None, "compile_cache": str(tmp_path / "own")}))
+    assert values.get("compile_cache") == (str(tmp_path / "own") if compared else None)
+
+
+def test_different_kernels_are_refused_with_the_cause(monkeypatch):
+    def choose(name):
+        if name == "mosaic":
+            raise InputError("its dq is off")
+        return "triton"
+
+    def as_process_1(message=None):
+        first = {0: "mosaic"} if message == "triton" else {}
+        return first | ({1: message} if message else {})
+
+    monkeypatch.setattr(peers, "exchange", as_process_1)
+    with pytest.raises(InputError, match=r"mosaic on process 0, but triton on process 1 \(process 1: its dq is off\)"):
+        agree_on_kernel("auto", choose)
 
 
 @pytest.mark.slow

@@ -39,6 +39,18 @@ def test_a_finished_run_says_so_and_frees_its_folder(stored, capsys):
     assert tiny.contents(stored) == before
 
 
+def test_a_start_without_checkpoints_sets_the_metrics_aside(stored, unbroken, tmp_path, caplog):
+    old = (stored / "metrics.jsonl").read_text()
+    (stored / "checkpoints").rename(tmp_path / "moved")
+    for _ in range(2):  # each ends before its first checkpoint
+        trainer = Trainer(tiny.config(stored, {"steps": 8}))
+        trainer.step()
+        trainer.close()
+    assert tiny.results(stored) == unbroken[:1]
+    assert (stored / "metrics.jsonl.1").read_text() == old
+    assert f"starts over; its earlier metrics are now in {stored}/metrics.jsonl.2" in caplog.text
+
+
 def test_more_epochs_count_from_the_short_last_batch(fresh):
     Trainer(tiny.config(fresh, {"steps": None, "epochs": 1})).fit()
     assert tiny.checkpoints(fresh) == ["step-00000002", "step-00000003"]
