@@ -17,6 +17,13 @@ for name in $(compgen -e | grep -E '^(HOTSPA_|JAX_|XLA_|NCCL_|HF_|(PYTHON|LD_LIB
     passed+=(-x "$name")
 done
 
+# mpirun does not survive losing its output, as when Ctrl-C ends a `tee` after this script.
+relay() {
+    trap "" TERM INT HUP
+    cat || cat >/dev/null
+}
+exec > >(relay) 2> >(relay >&2)
+
 # On SIGTERM or SIGINT mpirun kills its processes within a second, so it gets neither, but SIGUSR1 to pass on.
 # And it would bind each process to one core, which JAX's threads would have to share.
 setsid mpirun --hostfile "$hostfile" --bind-to none "${passed[@]}" \

@@ -134,3 +134,12 @@ def test_the_kubernetes_job_retries_a_stop_but_not_bad_input():
     actions = {code: rule["action"] for rule in rules for code in rule.get("onExitCodes", {}).get("values", [])}
     assert actions == {2: "FailJob", 75: "Ignore"}
     assert "--stop-status=75" in job["spec"]["template"]["spec"]["containers"][0]["command"]
+
+
+def test_mpirun_outlives_its_output(tmp_path):
+    Path("hosts").write_text("localhost slots=1\n")
+    program("mpirun", "set -e; for _ in 1 2 3; do sleep 0.1; echo step; echo careful >&2; done")
+    with start(ROOT / "launch/mpi.sh", "hosts", "c.yaml", PATH=f"{tmp_path}:{os.defpath}") as job:
+        job.stdout.close()
+        job.stderr.close()
+        assert job.wait(60) == 0
