@@ -18,7 +18,7 @@ import timing
 from jax import NamedSharding, P
 from jax.sharding import Mesh
 
-from hotspa_jax.meshes.layouts import ROLES
+from hotspa_jax.meshes.layouts import ROLES, WeightSpec
 from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.reshard import plan, reshard
@@ -29,11 +29,11 @@ LAYOUTS = [degrees for degrees in itertools.product((4, 2, 1), repeat=3) if np.p
 WEIGHTS = weight_specs(resolve_architecture(rig.MODEL))
 
 
-def shardings(dp: int, tp: int, pp: int) -> dict[str, NamedSharding]:
+def shardings(dp: int, tp: int, pp: int, weights: dict[str, WeightSpec] = WEIGHTS) -> dict[str, NamedSharding]:
     """The mesh that a JAX user would write: one device order, with tensor shards innermost."""
     mesh = Mesh(np.reshape(jax.devices(), (pp, dp, tp)), ("pp", "dp", "tp"))
     axes = {name: role for name, role in ROLES.items() if role in mesh.axis_names}
-    return {name: NamedSharding(mesh, P(*map(axes.get, weight.axes))) for name, weight in WEIGHTS.items()}
+    return {name: NamedSharding(mesh, P(*map(axes.get, weight.axes))) for name, weight in weights.items()}
 
 
 def on_link(move: Callable[[], object]) -> int:
