@@ -22,21 +22,15 @@ SCALE = 16
 CAP = 1.05  # times the peak of hand_picked
 
 CONTENDERS: dict[str, Buckets] = {
-    "hot": [
-        {"max_len": 256},
-        {"max_len": 512, "cp": 2},
-        {"max_len": 1024, "tp": 2},
-        {"max_len": CONTEXT, "tp": 2, "fsdp": 2, "remat": "full"},
-    ],
+    "hot": [{"max_len": 256}, {"max_len": 1024, "tp": 2}, {"max_len": CONTEXT, "tp": 2, "cp": 2, "remat": "selective"}],
     "hand_picked": [{"max_len": 256}, {"max_len": 1024, "tp": 2}, {"max_len": CONTEXT, "tp": 4}],
-    "recompute_only": [
-        {"max_len": 1024, "tp": 2, "fsdp": 2},
-        {"max_len": CONTEXT, "tp": 2, "fsdp": 2, "remat": "full"},
-    ],
-    # The winners of --search.
+    "recompute_only": [{"max_len": 1024, "tp": 2, "pp": 2}, {"max_len": CONTEXT, "tp": 2, "pp": 2, "remat": "full"}],
+    # The winners of --search. Two tie for best_static, so both run and the faster counts.
     "static": [{"max_len": CONTEXT, "tp": 4}],
-    "best_static": [{"max_len": CONTEXT, "tp": 2, "fsdp": 2, "remat": "full"}],
+    "static_pp": [{"max_len": CONTEXT, "tp": 2, "pp": 2, "remat": "full"}],
+    "static_cp": [{"max_len": CONTEXT, "tp": 2, "cp": 2, "remat": "selective"}],
 }
+FINALISTS = {"static_pp", "static_cp"}
 
 
 def draw_batches(count: int, documents: int, path: Path | None) -> list[Documents]:
@@ -61,6 +55,9 @@ def race(contenders: dict[str, Any], batches: list[Documents]) -> dict[str, Any]
         np.testing.assert_allclose(losses[name], losses[first], rtol=1e-3, err_msg=f"{name} trains something else")
     # Batches differ far more than runs do, so ratios are taken batch by batch.
     ratios = {name: seconds[name] / seconds[first] for name in contenders if name != first}
+    if ratios.keys() >= FINALISTS:
+        best = min(FINALISTS, key=lambda name: float(np.median(ratios[name])))
+        seconds["best_static"], ratios["best_static"] = seconds[best], ratios[best]
     return {
         "seconds": {name: float(np.median(times)) for name, times in seconds.items()},
         "seconds_spread": {name: timing.spread(times) for name, times in seconds.items()},
@@ -79,7 +76,7 @@ def show(title: str, result: dict[str, Any], peaks: dict[str, int]) -> None:
         print(f"\n{title}\n| contender | seconds a step | over the first | peak, MB |\n|---|--:|--:|--:|")
         for name, seconds in result["seconds"].items():
             ratio = f"{result['speedup'].get(name, 1):.2f} ± {result['speedup_spread'].get(name, 0):.2f}"
-            peak = f"{peaks[name] / 1e6:.1f}" if name in peaks else "not checked"
+            peak = f"{peaks[name] / 1e6:.1f}" if name in peaks else ""
             print(f"| {name} | {seconds:.2f} ± {result['seconds_spread'][name]:.2f} | {ratio} | {peak} |", flush=True)
 
 
@@ -101,8 +98,9 @@ def compare(options: argparse.Namespace) -> dict[str, Any]:
     batches = draw_batches(options.repeats, 256, options.lengths)
     show("256 documents", result := race(contenders, batches), peaks)
     show("64 documents", small := race(contenders, draw_batches(options.repeats, 64, options.lengths)), peaks)
-    pair, alike = {name: ours[name] for name in ("hot", "best_static")}, [np.ones(CONTEXT, np.int32)] * 2
-    show(f"one length, {CONTEXT}", one_length := race(pair, [alike] * 2 * options.repeats), peaks)
+    few = {name: contender for name, contender in ours.items() if name in {"hot", *FINALISTS}}
+    alike = [[np.ones(CONTEXT, np.int32)] * 4] * options.repeats
+    show(f"4 documents of {CONTEXT}", one_length := race(few, alike), peaks)
 
     typical = sorted(batches, key=lambda batch: sum(map(len, batch)))[len(batches) // 2]
     parts = {name: contender.parts(contender.prepare(typical)) for name, contender in ours.items()}

@@ -1,10 +1,11 @@
 """The training loop."""
 
+import contextlib
 import functools
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,9 +28,10 @@ from hotspa_jax.run.display import RunConsole, progress, route_table
 from hotspa_jax.run.lifecycle import Run
 from hotspa_jax.run.metrics import Metrics
 from hotspa_jax.run.observe import memory_pool, profiled, usage
-from hotspa_jax.run.peers import together
+from hotspa_jax.run.peers import require_same, together
 from hotspa_jax.run.resume import count_steps
 from hotspa_jax.run.stop import stop_requests
+from hotspa_jax.step.feed import Work
 from hotspa_jax.step.hot import DTYPES, HotStep
 from hotspa_jax.step.memory import find_peaks, refuse_what_cannot_fit
 from hotspa_jax.step.optimizer import build_optimizer
@@ -109,18 +111,15 @@ class Trainer:
         """Train on the next batch, log it, checkpoint if one is due, and return what `metrics.jsonl` records."""
         start = time.perf_counter()
         self._run.hold()
-        work = next(self._stream, None)
-        if work is None:
-            raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
         with record_compiles() as compiles, jax.set_mesh(None):
-            if not self._hot.steps:
+            if not self._compiled:
                 self._compile()
-            with profiled(self.config, self.steps_done + 1) as watch:
+            with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as watch:
                 sums = self._hot(self._state.weights, work.calls, watch)
                 self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
+                self.steps_done, self._position = self.steps_done + 1, work.end
                 loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))  # the step's one wait
         seconds = time.perf_counter() - start
-        self.steps_done, self._position = self.steps_done + 1, work.end
         metrics = {
             "step": self.steps_done,
             "loss": loss,
@@ -163,6 +162,7 @@ class Trainer:
         data = self.config.data.model_copy(update={"max_len": self.config.max_len})
         config = Config.parse({**dict(self.config), "data": data, "buckets": buckets}, "set_buckets")
         resolved = resolve_buckets(config.buckets, len(self._devices), self._architecture)
+        require_same({"buckets": config.model_dump(mode="json")["buckets"]})
         self.config = self._run.config = config
         self._stream.close()
         with jax.set_mesh(None):
@@ -173,8 +173,24 @@ class Trainer:
         dtype, data = DTYPES[self.config.precision], self.config.data
         self._hot = HotStep(self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts)
         self._update = Update(self._optimizer, self._clip_norm, self._hot.home, self._hot.mesh)
+        self._compiled = False
+        self._open_stream()
+
+    def _open_stream(self) -> None:
         feed = functools.partial(self._hot.prepare, corpus=self._corpus, policy=self.config.dispatch)
         self._stream = self._batches.stream(self._position, feed)
+
+    @contextlib.contextmanager
+    def _next_batch(self) -> Iterator[Work]:
+        """After an error or an interrupt, a batch that made no update is the next one again."""
+        try:
+            if (work := next(self._stream, None)) is None:
+                raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
+            yield work
+        except BaseException:
+            self._stream.close()
+            self._open_stream()
+            raise
 
     def _compile(self) -> None:
         with self._run.caching():
@@ -182,6 +198,7 @@ class Trainer:
             self._hot.compile()
         if pool := memory_pool(self._devices):
             refuse_what_cannot_fit(find_peaks(self._hot, self._update), pool)
+        self._compiled = True
 
     def _first_state(self, pretrained: Pretrained | None) -> TrainState:
         home: Any = self._update.shardings.weights

@@ -141,3 +141,8 @@ def test_running_out_of_memory_names_the_bucket_and_what_to_change(running, monk
     monkeypatch.setattr(running._hot, "steps", dict.fromkeys(running._hot.steps, exhausted))
     with pytest.raises(RunError, match=r"the bucket of max_len \d+ .* ran out of memory .*3GiB.* remat"):
         running.step()
+
+    # The batch that failed is not lost.
+    monkeypatch.undo()
+    lengths = running._corpus.lengths[3 * running.steps_done :][:3]
+    assert running.step()["tokens"] == lengths.sum()
