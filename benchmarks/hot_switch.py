@@ -24,7 +24,10 @@ CAP = 1.05  # times the peak of hand_picked
 CONTENDERS: dict[str, Buckets] = {
     "hot": [{"max_len": 256}, {"max_len": 1024, "tp": 2}, {"max_len": CONTEXT, "tp": 2, "cp": 2, "remat": "selective"}],
     "hand_picked": [{"max_len": 256}, {"max_len": 1024, "tp": 2}, {"max_len": CONTEXT, "tp": 4}],
-    "recompute_only": [{"max_len": 1024, "tp": 2, "pp": 2}, {"max_len": CONTEXT, "tp": 2, "pp": 2, "remat": "full"}],
+    "recompute_only": [
+        {"max_len": 1024, "tp": 2, "cp": 2},
+        {"max_len": CONTEXT, "tp": 2, "cp": 2, "remat": "selective"},
+    ],
     # The winners of --search. Two tie for best_static, so both run and the faster counts.
     "static": [{"max_len": CONTEXT, "tp": 4}],
     "static_pp": [{"max_len": CONTEXT, "tp": 2, "pp": 2, "remat": "full"}],
@@ -98,9 +101,9 @@ def compare(options: argparse.Namespace) -> dict[str, Any]:
     batches = draw_batches(options.repeats, 256, options.lengths)
     show("256 documents", result := race(contenders, batches), peaks)
     show("64 documents", small := race(contenders, draw_batches(options.repeats, 64, options.lengths)), peaks)
-    few = {name: contender for name, contender in ours.items() if name in {"hot", *FINALISTS}}
-    alike = [[np.ones(CONTEXT, np.int32)] * 4] * options.repeats
-    show(f"4 documents of {CONTEXT}", one_length := race(few, alike), peaks)
+    # Without a pipeline's bubble, static_cp is the faster on so few rows. Many turns, since the gap is small.
+    few, alike = {"hot": ours["hot"], "best_static": ours["static_cp"]}, [np.ones(CONTEXT, np.int32)] * 2
+    show(f"2 documents of {CONTEXT}", one_length := race(few, [alike] * 4 * options.repeats), peaks)
 
     typical = sorted(batches, key=lambda batch: sum(map(len, batch)))[len(batches) // 2]
     parts = {name: contender.parts(contender.prepare(typical)) for name, contender in ours.items()}

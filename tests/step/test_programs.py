@@ -132,7 +132,7 @@ def test_running_out_of_memory_names_the_bucket_and_what_to_change(running, monk
     running.step()
     peaks = find_peaks(running._hot, running._update)
     refuse_what_cannot_fit(peaks, peaks.overall)
-    with pytest.raises(RunError, match=r"max_len 64 \(tp 2\) needs .* set remat to selective or full"):
+    with pytest.raises(RunError, match=r"max_len 8 \(dp 2\) needs .* set remat .* move devices from dp"):
         refuse_what_cannot_fit(peaks, max(peaks.buckets.values()) - 1)
 
     def exhausted(*_):
