@@ -65,7 +65,7 @@ def build() -> Iterator[Rig]:
         raise SystemExit("the rig makes network namespaces: run it as root, with iproute2 installed")
     rig = Rig(tuple(f"hotspa-{os.getpid()}-{host}" for host in range(len(ADDRESSES))))
     with contextlib.ExitStack() as undo:
-        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
+        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _exit_once))
         for namespace in rig.namespaces:
             _run("ip", "netns", "add", namespace)
             undo.callback(_remove, namespace, rig)
@@ -99,6 +99,11 @@ def link_bytes() -> int:
     """On a host: the bytes that have crossed the link so far, both ways, with their headers."""
     counters = Path("/sys/class/net") / LINK / "statistics"
     return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
+
+
+def _exit_once(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # `timeout` sends two, and the second would cut the clean-up short
+    sys.exit(128 + number)
 
 
 def _remove(namespace: str, rig: Rig) -> None:

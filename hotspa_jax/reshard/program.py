@@ -117,9 +117,12 @@ def _send(bundle: _Bundle, moves: Sequence[Move], sources: list[Array], targets:
         buffers, payloads, turn = dict(buffers), [], device * bundle.rounds + round_
         for i, message in bundle.parts:
             corners = _Corners(message.reads, bundle.rounds, turn)
-            boxes = corners.read(buffers[i] if forwarding else sources[i], message.shape)
-            if not forwarding:
-                boxes = boxes.astype(moves[i].dtype).view(_wire_type(moves[i]))
+            if forwarding:
+                boxes = corners.read(buffers[i], message.shape)
+            elif moves[i].source_dtype == moves[i].dtype:  # as bits from the start: even a slice can rewrite a NaN
+                boxes = corners.read(sources[i].view(_wire_type(moves[i])), message.shape)
+            else:
+                boxes = corners.read(sources[i], message.shape).astype(moves[i].dtype).view(_wire_type(moves[i]))
             payloads.append(boxes.reshape(len(boxes), -1))
         arrived = _collective(pattern, lax.concatenate(payloads, 1))
         parts = lax.split(arrived, [payload.shape[1] for payload in payloads], axis=1)
