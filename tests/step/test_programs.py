@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import re
 
 import jax
 import numpy as np
@@ -69,7 +70,14 @@ def test_the_bf16_step_lowers_for_cuda_with_the_kernel_in_it():
         program.mesh.axis_sizes, program.mesh.axis_names, program.mesh.axis_types, abstract_device=h100
     )
     text = dataclasses.replace(program, mesh=mesh).trace().lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("xla.gpu.triton") == 3  # forward, dq and dk with dv: the forward kernel runs once
+    # JAX 0.10 leaves a second forward call whose results nothing uses. It has no side effect, so XLA drops it.
+    live = [
+        re.search(r'name = "(\w+)"', call)[1]
+        for function in text.split("func.func")
+        for result, call in re.findall(r"(%\d+)(?::\d)? = (.*xla\.gpu\.triton.*)", function)
+        if "has_side_effect = true" in call or len(re.findall(rf"{result}\b", function)) > 1
+    ]
+    assert sorted(live) == ["attention_dkv", "attention_dq", "attention_forward"]
 
 
 @pytest.mark.parametrize("lengths", [[8192], [5000, 3192], [100] * 40 + [4192]])
