@@ -105,10 +105,11 @@ class Decoder(nnx.Module):
         self.norm = config.final_norm()
         self.lm_head = None if config.tie_word_embeddings else table()
 
-    def __call__(self, tokens: Array) -> Array:
+    def __call__(self, tokens: Any) -> Array:
         """tokens: [..., tokens], each a single document -> logits: [..., tokens, vocab]"""
+        tokens = jnp.asarray(tokens)
         layer, stacked = nnx.split(self.layers)
-        row = self.config.row(jnp.arange(jnp.shape(tokens)[-1], dtype=jnp.int32), Parallel())
+        row = self.config.row(jnp.arange(tokens.shape[-1], dtype=jnp.int32), Parallel())
 
         def document(tokens: Array) -> Array:
             x = jnp.take(self.embed_tokens.weight[...], tokens, axis=0)
