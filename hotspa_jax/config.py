@@ -1,62 +1,26 @@
 """A run's config: typed, frozen, and validated before anything compiles."""
 
-import datetime
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 from ruamel.yaml import YAML, YAMLError
 
+from hotspa_jax.data.settings import DataConfig
 from hotspa_jax.errors import InputError
-from hotspa_jax.schema import BadKey, Section
+from hotspa_jax.run.settings import WatchConfig
+from hotspa_jax.schema import BadKey, Folder, Length, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Length = Annotated[int, Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
-
-
-def _local_path(value: Any) -> Any:
-    if isinstance(value, str) and "://" in value:
-        raise ValueError(f"{value!r} is an address; give a path, mounting the storage if need be")
-    if isinstance(value, str | Path | int | datetime.date):  # YAML reads a folder named 2027-01-01 as a date
-        return os.path.expanduser(str(value))  # noqa: PTH111 (Path's raises on an unknown user)
-    return value
-
-
-Folder = Annotated[Path, BeforeValidator(_local_path)]
-
-
-class DataConfig(Section):
-    files: tuple[str, ...] = ()
-    text_key: str = "text"
-    tokenizer: str | None = None
-    batch_documents: PositiveInt | None = None
-    batch_tokens: PositiveInt | None = None
-    max_len: Length | None = None
-    shuffle: bool = True
-    overlong: Literal["split", "truncate", "error"] = "split"
-    cache_dir: Folder | None = None
-
-    @field_validator("files", mode="before")
-    @classmethod
-    def _one_file_is_a_list(cls, files: Any) -> Any:
-        return [files] if isinstance(files, str) else files
-
-    @model_validator(mode="after")
-    def _one_batch_size(self) -> Self:
-        if (self.batch_documents is None) == (self.batch_tokens is None):
-            raise ValueError("give exactly one of batch_documents and batch_tokens")
-        return self
 
 
 class OptimizerConfig(Section):
@@ -124,6 +88,7 @@ class Config(Section):
     buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
     checkpoint: CheckpointConfig = CheckpointConfig()
     profile: ProfileConfig = ProfileConfig()
+    watch: WatchConfig = WatchConfig()
     compile_cache: Folder | None = None
 
     @property

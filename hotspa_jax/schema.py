@@ -1,12 +1,28 @@
 """The base of every config section: frozen, typed, and with errors that name the key."""
 
+import datetime
 import difflib
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import pydantic
 
 from hotspa_jax.errors import InputError
+
+Length = Annotated[int, pydantic.Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
+
+
+def _local_path(value: Any) -> Any:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError(f"{value!r} is an address; give a path, mounting the storage if need be")
+    if isinstance(value, str | Path | int | datetime.date):  # YAML reads a folder named 2027-01-01 as a date
+        return os.path.expanduser(str(value))  # noqa: PTH111 (Path's raises on an unknown user)
+    return value
+
+
+Folder = Annotated[Path, pydantic.BeforeValidator(_local_path)]
 
 
 class Section(pydantic.BaseModel):

@@ -1,0 +1,7 @@
+"""The config's `watch` section."""
+
+from hotspa_jax.schema import Section
+
+
+class WatchConfig(Section):
+    pass
