@@ -1,6 +1,7 @@
-"""How well the devices are used: MFU, peak memory, and profiles on request."""
+"""How well the devices are used: MFU, peak memory, the time of a step's parts, and profiles."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import jax
 from hotspa_jax.config import Config
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.planner.machines import known_gpu
-from hotspa_jax.step.hot import Buffers, Watch
+from hotspa_jax.run import peers
+from hotspa_jax.run.metrics import Metrics
+from hotspa_jax.step.hot import Buffers
 
 
 def usage(devices: Sequence[jax.Device], flops: float, seconds: float) -> dict[str, Any]:
@@ -30,17 +33,51 @@ def _memory(devices: Sequence[jax.Device], statistic: str) -> list[int]:
     return [stats[statistic] for stats in local if stats.get(statistic)]
 
 
-@contextlib.contextmanager
-def profiled(config: Config, step: int) -> Iterator[Watch]:
-    """Trace the step if the config asks. Yields a watch that saves the memory profiles that it asks for."""
-    folder = config.output_dir / "profile" / f"step-{step}"
+class StepWatch:
+    """Told of each bucket and switch as it is launched. It waits for them only in a step that it times or profiles."""
 
-    def watch(bucket: Bucket | None, buffers: Buffers) -> None:
-        if bucket is not None and step in config.profile.memory_steps:
+    def __init__(self, config: Config, step: int) -> None:
+        self.folder = config.output_dir / "profile" / f"step-{step}"
+        self.traces, self._weighs = step in config.profile.trace_steps, step in config.profile.memory_steps
+        # From step 2, because a run's first step also sets up its collectives. A profile would distort the times.
+        every = config.watch.time_every
+        self._times = bool(every and (step - 2) % every == 0) and not (self.traces or self._weighs)
+        self._laps: list[tuple[Bucket | None, float]] = []
+        self._since = time.perf_counter()
+
+    def __call__(self, bucket: Bucket | None, buffers: Buffers) -> None:
+        if self._times:
             jax.block_until_ready(buffers)
-            folder.mkdir(parents=True, exist_ok=True)
+            peers.exchange()  # or the wait for a slower replica would count as the next switch's time
+            self.lap(bucket)
+        elif self._weighs and bucket is not None:
+            jax.block_until_ready(buffers)
+            self.folder.mkdir(parents=True, exist_ok=True)
             name = f"memory-bucket-{bucket.max_len}-process-{jax.process_index()}.prof"
-            jax.profiler.save_device_memory_profile(folder / name)
+            jax.profiler.save_device_memory_profile(self.folder / name)
 
-    with jax.profiler.trace(folder) if step in config.profile.trace_steps else contextlib.nullcontext():
+    def lap(self, bucket: Bucket | None = None) -> None:
+        since, self._since = self._since, time.perf_counter()
+        self._laps.append((bucket, self._since - since))
+
+    def with_times(self, metrics: Metrics) -> Metrics:
+        """`metrics`, and if the step was timed, the seconds of its parts."""
+        if not self._times:
+            return metrics
+        *route, (_, reduce), (_, update) = self._laps
+        times = {
+            bucket.max_len: {"strategy": str(bucket.strategy), "seconds": seconds, "switch_seconds": switch}
+            for (_, switch), (bucket, seconds) in zip(route[::2], route[1::2], strict=True)
+            if bucket
+        }
+        buckets = [bucket | times[bucket["max_len"]] for bucket in metrics["buckets"]]
+        return metrics | {"buckets": buckets, "reduce_seconds": reduce, "update_seconds": update}
+
+
+@contextlib.contextmanager
+def profiled(config: Config, step: int) -> Iterator[StepWatch]:
+    """A block that runs from a step's first switch to the wait for its update, traced if the config asks."""
+    watch = StepWatch(config, step)
+    with jax.profiler.trace(watch.folder) if watch.traces else contextlib.nullcontext():
         yield watch
+        watch.lap()
