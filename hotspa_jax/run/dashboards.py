@@ -111,7 +111,7 @@ class WandB:
 
         self._path = config.output_dir / "wandb" / "sent.json"
         self._path.parent.mkdir(exist_ok=True)
-        sent = {"id": secrets.token_hex(8), "step": 0}
+        sent: dict[str, Any] = {"id": secrets.token_hex(8), "step": 0}
         if step > 1 and self._path.exists():
             sent = json.loads(self._path.read_bytes())
         waits = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), WANDB_SECONDS)
