@@ -19,6 +19,7 @@ class WeightSpec:
     axes: tuple[str, ...]  # a logical name for each dimension
     head_dim: int = 1  # an axis of heads is split between heads only
     ends: tuple[str, ...] = ()  # outside the layers: the ends of a pipeline that use it, "first" or "last"
+    trained: bool = True  # under LoRA only the adapters are
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,11 +7,14 @@ gather all keys and values, each with queries dealt in zigzag so that the causal
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hotspa_jax.meshes.groups import Group
+from hotspa_jax.meshes.strategy import Dimensions
 
 STRIPE = 128  # the kernels' block: narrower stripes would be skipped less
 
@@ -28,6 +31,22 @@ def trading_axes(factors: list[int], heads: int, kv_heads: int) -> int:
     degrees = {n: math.prod(factors[:n]) for n in range(len(factors) + 1)}
     usable = [n for n, degree in degrees.items() if kv_heads % degree == 0]
     return min(usable, key=lambda n: traffic(heads, kv_heads, degrees[n], math.prod(factors[n:])))
+
+
+class Split(NamedTuple):
+    trading_axes: int  # how many of the degree's first factors trade; the others gather
+    traffic: float  # heads received by a device for each token of the row, over a layer's forward and backward pass
+
+
+def split_context(model: Dimensions, tp: int, factors: Sequence[int]) -> Split:
+    """The way to meet with the least traffic, for a degree with these prime factors."""
+    heads, kv_heads = model.num_attention_heads // tp, max(model.kv_heads // tp, 1)  # a tensor shard's
+    splits = []
+    for axes in range(len(factors) + 1):
+        trading, gathering = math.prod(factors[:axes]), math.prod(factors[axes:])
+        if kv_heads % trading == 0:
+            splits.append(Split(axes, traffic(heads, kv_heads, trading, gathering)))
+    return min(splits, key=lambda split: split.traffic)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from jax import Array
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hotspa_jax.meshes.layouts import WeightSpec
+from hotspa_jax.model.lora import FACTORS, Lora
 from hotspa_jax.model.parallel import Linear, Parallel, Row
 from hotspa_jax.model.rope import RopeScaling, rotation
 from hotspa_jax.schema import BadKey, Section
@@ -38,6 +39,7 @@ class Architecture(Section, abc.ABC):
     tie_word_embeddings: bool = False
     initializer_range: PositiveFloat = 0.02
     attention_dropout: Literal[0] = 0  # its masks would depend on the packing
+    lora: Lora | None = None
 
     @abc.abstractmethod
     def layer(self, rngs: nnx.Rngs) -> nnx.Module:
@@ -98,10 +100,17 @@ class Decoder(nnx.Module):
         def table() -> Linear:
             return Linear(("embed", config.hidden_size), ("vocab", config.vocab_size), config.initializer_range, rngs)
 
+        def layer(key: Array) -> nnx.Module:
+            own = nnx.Rngs(key)
+            layer = config.layer(own)
+            if config.lora:  # last, so that a seed gives the same base with and without
+                config.lora.adapt(layer, own)
+            return layer
+
         self.config = config
         self.embed_tokens = table()
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
-        self.layers = nnx.vmap(lambda key: config.layer(nnx.Rngs(key)))(keys)
+        self.layers = nnx.vmap(layer)(keys)
         self.norm = config.final_norm()
         self.lm_head = None if config.tie_word_embeddings else table()
 
@@ -136,7 +145,8 @@ def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
         stacked = name.startswith("layers.")
         first, last = name == EMBEDDING, name != EMBEDDING or name == config.head
         ends = () if stacked else ("first",) * first + ("last",) * last
-        specs[name] = WeightSpec(variable.shape, ("layers",) * stacked + variable.axes, config.head_size, ends)
+        trained = config.lora is None or name.endswith(FACTORS)
+        specs[name] = WeightSpec(variable.shape, ("layers",) * stacked + variable.axes, config.head_size, ends, trained)
     return specs
 
 

@@ -62,6 +62,22 @@ class Linear(nnx.Module):
         shape = target[1], source[1]  # as Hugging Face stores it
         self.weight = nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=(target[0], source[0]))
         self.bias = nnx.Param(jnp.zeros(target[1]), axes=(target[0],)) if bias else None
+        self.lora_scale = 0.0
+
+    def adapt(self, rank: int, scale: float, rngs: nnx.Rngs) -> None:
+        """Add LoRA's factors. Each is split as its side of the weight is, and B starts at zero."""
+        (outputs, inputs), (target, source) = self.weight.shape, self.weight.axes
+        uniform = jax.random.uniform(rngs.params(), (rank, inputs), minval=-1)
+        self.lora_A = nnx.Param(uniform * inputs**-0.5, axes=("rank", source))
+        self.lora_B = nnx.Param(jnp.zeros((outputs, rank)), axes=(target, "rank"))
+        self.lora_scale = scale
+
+    def add_adapter(self, y: Array, x: Array) -> Array:
+        """A tensor shard's part of `x` or of `y` gives its part of the sum, so this needs no collective."""
+        if not self.lora_scale:
+            return y
+        narrow = jnp.einsum("ti,ri->tr", x, self.lora_A[...]) * self.lora_scale
+        return y + jnp.einsum("tr,or->to", narrow, self.lora_B[...])
 
     def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...]
@@ -69,12 +85,13 @@ class Linear(nnx.Module):
 
 def expand(x: Array, row: Row, *linears: Linear) -> list[Array]:
     """x: [tokens/tp, hidden] -> [tokens, target/tp] for each of `linears`, in one matrix product."""
-    weights = [linear.weight[...] for linear in linears]
-    fused = jnp.einsum("th,oh->to", row.parallel.shards.gather(x), jnp.concatenate(weights))
+    x, weights = row.parallel.shards.gather(x), [linear.weight[...] for linear in linears]
+    fused = jnp.einsum("th,oh->to", x, jnp.concatenate(weights))
     parts = jnp.split(fused, list(itertools.accumulate(map(len, weights[:-1]))), axis=1)
-    return [linear.add_bias(y) for linear, y in zip(linears, parts, strict=True)]
+    return [linear.add_bias(linear.add_adapter(y, x)) for linear, y in zip(linears, parts, strict=True)]
 
 
 def contract(x: Array, row: Row, linear: Linear) -> Array:
     """x: [tokens, source/tp] -> [tokens/tp, hidden]"""
-    return linear.add_bias(row.parallel.shards.scatter_sum(jnp.einsum("ti,hi->th", x, linear.weight[...])))
+    partial = linear.add_adapter(jnp.einsum("ti,hi->th", x, linear.weight[...]), x)
+    return linear.add_bias(row.parallel.shards.scatter_sum(partial))

@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding
 
 from hotspa_jax.errors import InputError
 from hotspa_jax.hub import find_file, read_json
-from hotspa_jax.model.decoder import HEAD, Architecture, Weights, weight_specs
+from hotspa_jax.model.decoder import HEAD, Architecture, Weights, random_weights, weight_specs
+from hotspa_jax.model.lora import FACTORS
 
 log = logging.getLogger("hotspa_jax")
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -22,7 +23,8 @@ class Pretrained:
     """A checkpoint whose every tensor has been checked against the model. Only headers are read so far."""
 
     def __init__(self, source: str, config: Architecture) -> None:
-        self._specs = weight_specs(config)
+        self._config = config
+        self._specs = {name: spec for name, spec in weight_specs(config).items() if not name.endswith(FACTORS)}
         self._tensors = {name: tensor for path in _find_files(source) for name, tensor in _open(path).items()}
         self._stored: dict[str, list[str]] = {}  # a weight's tensors: one, or one for each layer
         for name, spec in self._specs.items():
@@ -35,9 +37,15 @@ class Pretrained:
         if unused := sorted(name for name in self._tensors.keys() - used if not name.endswith("inv_freq")):
             log.warning("%s: the model has no use for %d tensors, such as %s", source, len(unused), unused[0])
 
-    def load(self, shardings: Mapping[str, NamedSharding]) -> Weights:
-        """fp32 weights. Each process reads only its own devices' slices."""
-        return {
+    def load(self, shardings: Mapping[str, NamedSharding], seed: int = 0) -> Weights:
+        """fp32 weights. Each process reads only its own devices' slices. `seed` is for LoRA's adapters."""
+        adapters = {name: shardings[name] for name in weight_specs(self._config) if name not in self._specs}
+
+        def draw(seed: jax.Array) -> Weights:
+            return {name: weight for name, weight in random_weights(self._config, seed).items() if name in adapters}
+
+        drawn = jax.jit(draw, out_shardings=adapters)(seed) if adapters else {}
+        return drawn | {
             name: jax.make_array_from_callback(spec.shape, shardings[name], functools.partial(self._read, name))
             for name, spec in self._specs.items()
         }

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotspa_jax.errors import InputError
 from hotspa_jax.hub import find_file, read_json
-from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.llama import Llama
 from hotspa_jax.model.presets import PRESETS
 
@@ -35,7 +35,10 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
         raise InputError(f"{where}: model_type {model_type!r} is not one of {', '.join(ARCHITECTURES)}")
     architecture = ARCHITECTURES[model_type]
     known = {key: value for key, value in base.items() if key in architecture.model_fields}
-    return architecture.parse(known | own, where, prefix=("model",))
+    model = architecture.parse(known | own, where, prefix=("model",))
+    if model.lora:
+        weight_specs(model)  # only a built layer can tell whether it has the targets
+    return model
 
 
 def _read_stored(source: Any) -> tuple[dict[str, Any], str]:

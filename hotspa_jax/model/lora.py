@@ -1,0 +1,42 @@
+"""LoRA: the model stays as it is, and each chosen matrix learns a low-rank change, `scale * B @ A`."""
+
+from typing import Annotated, Any
+
+from flax import nnx
+from pydantic import Field, PositiveFloat, field_validator
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.model.parallel import Linear
+from hotspa_jax.schema import Section
+
+FACTORS = ("lora_A", "lora_B")  # how the names of adapters end
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # every matrix of a layer
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or 2 * self.rank) / self.rank
+
+    def adapt(self, layer: nnx.Module, rngs: nnx.Rngs) -> None:
+        linears = [(str(path[-1]), node) for path, node in nnx.iter_graph(layer) if isinstance(node, Linear)]
+        names = sorted({name for name, _ in linears})
+        for target in self.targets or ():
+            if target not in names:
+                raise InputError(f"model.lora.targets: a layer has no matrix {target!r}, only {', '.join(names)}")
+        for name, linear in linears:
+            if name in (self.targets or names):
+                linear.adapt(self.rank, self.scale, rngs)
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_target_is_a_list(cls, targets: Any) -> Any:
+        return [targets] if isinstance(targets, str) else targets
+
+    @field_validator("targets")
+    @classmethod
+    def _order_does_not_matter(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return targets and tuple(sorted(set(targets)))
