@@ -37,24 +37,36 @@ class Vocabulary:
         dx = self.shards.gather(dx).astype(gradient.dtype)
         return gradient.at[self._local(tokens, gradient)].add(dx, mode="drop")
 
-    def loss_and_backward(self, table: Array, gradient: Array, x: Array, targets: Array) -> tuple[Array, Array, Array]:
-        """x: [tokens/tp, hidden] -> the sum of the targets' losses, its dx, and `gradient` with the table's added."""
-        tokens = len(targets)
-        chunks = -(-tokens * len(table) // LOGITS_PER_CHUNK)
-        spare = -tokens % chunks
-        x = jnp.pad(self.shards.gather(x), ((0, spare), (0, 0))).reshape(chunks, -1, x.shape[1])
-        targets = jnp.pad(targets, (0, spare), constant_values=NO_TARGET).reshape(chunks, -1)
+    def loss(self, table: Array, x: Array, targets: Array) -> Array:
+        """x: [tokens/tp, hidden] -> the sum of the targets' losses"""
+        return lax.map(lambda chunk: self._score(table, *chunk)[0], self._chunks(table, x, targets)).sum()
 
-        def one_chunk(gradient: Array, chunk: Any) -> tuple[Array, Any]:
+    def loss_and_backward(
+        self, table: Array, gradient: Array | None, x: Array, targets: Array, scale: Array | None = None
+    ) -> tuple[Array, Array, Any]:
+        """`loss`, its dx, and `gradient`, if any, with the table's added. `scale` multiplies the gradients only."""
+
+        def one_chunk(gradient: Array | None, chunk: Any) -> tuple[Array | None, Any]:
             x, targets = chunk
-            logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
-            loss, dlogits = self._cross_entropy(logits, self._local(targets, table), targets != NO_TARGET)
-            dlogits = dlogits.astype(x.dtype)
-            gradient += jnp.einsum("tv,th->vh", dlogits, x, preferred_element_type=jnp.float32)
+            loss, dlogits = self._score(table, x, targets)
+            dlogits = (dlogits if scale is None else dlogits * scale).astype(x.dtype)
+            if gradient is not None:
+                gradient += jnp.einsum("tv,th->vh", dlogits, x, preferred_element_type=jnp.float32)
             return gradient, (loss, dlogits @ table)
 
-        gradient, (losses, dx) = lax.scan(one_chunk, gradient, (x, targets))
-        return losses.sum(), self.shards.scatter_sum(dx.reshape(-1, dx.shape[2])[:tokens]), gradient
+        gradient, (losses, dx) = lax.scan(one_chunk, gradient, self._chunks(table, x, targets))
+        return losses.sum(), self.shards.scatter_sum(dx.reshape(-1, dx.shape[2])[: len(targets)]), gradient
+
+    def _chunks(self, table: Array, x: Array, targets: Array) -> tuple[Array, Array]:
+        """[chunks, chunk, hidden] and [chunks, chunk]"""
+        chunks = -(-len(targets) * len(table) // LOGITS_PER_CHUNK)
+        spare = -len(targets) % chunks
+        x = jnp.pad(self.shards.gather(x), ((0, spare), (0, 0))).reshape(chunks, -1, x.shape[1])
+        return x, jnp.pad(targets, (0, spare), constant_values=NO_TARGET).reshape(chunks, -1)
+
+    def _score(self, table: Array, x: Array, targets: Array) -> tuple[Array, Array]:
+        logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
+        return self._cross_entropy(logits, self._local(targets, table), targets != NO_TARGET)
 
     def _cross_entropy(self, logits: Array, lines: Array, counted: Array) -> tuple[Array, Array]:
         """logits: [chunk, vocab/tp] -> the summed loss, the same on every shard, and its gradient."""
