@@ -1,0 +1,1 @@
+"""`hotspa report`: a run's metrics as one HTML page."""
