@@ -10,22 +10,28 @@ from hotspa_jax.errors import InputError
 def find_file(source: str, name: str) -> Path | None:
     """The local path of the file `name` of a folder or hub repository, or None where it has no such file.
 
-    Offline, the hub's cache answers.
+    Without the hub its cache answers, but a file counts as absent only if the hub once said so, or in offline mode.
     """
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
 
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(source, name))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError:
-        if try_to_load_from_cache(source, "config.json") or try_to_load_from_cache(source, "tokenizer.json"):
+        cached = any(try_to_load_from_cache(source, known) for known in ("config.json", "tokenizer.json"))
+        marked_absent = try_to_load_from_cache(source, name) is not None
+        if marked_absent or (cached and constants.HF_HUB_OFFLINE):
             return None
         reason = "the hub cannot be reached and its cache has no such repository"
+        if cached:
+            reason = (
+                f"the hub cannot be reached for its {name}; try again, or set HF_HUB_OFFLINE=1 to use only the cache"
+            )
     except errors.HFValidationError:
         reason = "it is not a hub name either"
     except errors.HfHubHTTPError as error:

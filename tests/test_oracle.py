@@ -43,6 +43,11 @@ def test_three_nested_strategies_from_the_command_line(tmp_path):
     assert "step 4/4  loss 6.1556" in shown and "tokens/s" in shown
 
 
+def test_gpt_neox_under_three_strategies(tmp_path):
+    buckets = chain({"fsdp": 2}, {"pp": 2, "remat": "selective"}, {"tp": 2})
+    oracle.assert_matches(train(tmp_path, 2, buckets, case=oracle.NEOX)[1], case=oracle.NEOX)
+
+
 def test_one_device(tmp_path):
     oracle.assert_matches(train(tmp_path, 1, chain({}))[1])
 
@@ -67,5 +72,6 @@ def test_twelve_devices_with_uneven_stages(tmp_path):
         pytest.param(chain({"pp": 2, "layers_per_stage": [1, 3]}, {"pp": 2, "interleave": 2}), id="pipelines"),
     ],
 )
-def test_other_chains(tmp_path, buckets):
-    oracle.assert_matches(train(tmp_path, 8, buckets)[1])
+@pytest.mark.parametrize("case", [oracle.CASE, oracle.NEOX], ids=lambda case: case.name)
+def test_other_chains(tmp_path, buckets, case):
+    oracle.assert_matches(train(tmp_path, 8, buckets, case=case)[1], case=case)

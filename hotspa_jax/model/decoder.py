@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,10 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 class Architecture(Section, abc.ABC):
     """A model's settings, named as in a Hugging Face config.json."""
 
+    transformers_class: ClassVar[str | None] = None  # that loads an export
+    spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # each an older name of a field, and the field
+    unused_tensors: ClassVar[tuple[str, ...]] = ("inv_freq",)  # how the names of a checkpoint's buffers end
+
     model_type: str
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt
@@ -34,6 +38,7 @@ class Architecture(Section, abc.ABC):
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
     rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of each head that RoPE turns
     rope_scaling: RopeScaling | None = None
     sliding_window: PositiveInt | None = None
     tie_word_embeddings: bool = False
@@ -48,9 +53,15 @@ class Architecture(Section, abc.ABC):
     @abc.abstractmethod
     def final_norm(self) -> nnx.Module: ...
 
-    @abc.abstractmethod
     def stored_name(self, path: str) -> str:
         """The name in a Hugging Face checkpoint of the weight at `path`, such as "layers.3.mlp.up_proj.weight"."""
+        return path if path == HEAD else f"model.{path}"
+
+    def stored_names(self, name: str) -> list[str]:
+        """The tensors of a weight in such a checkpoint: one, or one for each layer."""
+        if not name.startswith("layers."):
+            return [self.stored_name(name)]
+        return [self.stored_name(name.replace(".", f".{n}.", 1)) for n in range(self.num_hidden_layers)]
 
     @property
     def kv_heads(self) -> int:
@@ -76,10 +87,12 @@ class Architecture(Section, abc.ABC):
         """positions: [tokens], from 0 in each document"""
         context, index = parallel.context, jnp.arange(len(positions), dtype=jnp.int32)
         reach = jnp.minimum(positions, min(self.sliding_window or len(positions), len(positions)) - 1)
-        rope = self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings
-        return Row(
-            context.queries(index - reach), context.queries(index), rotation(context.own(positions), *rope), parallel
-        )
+        rope = self.rotation(context.own(positions))
+        return Row(context.queries(index - reach), context.queries(index), rope, parallel)
+
+    def rotation(self, positions: Array) -> Array:
+        turned = int(self.head_size * self.partial_rotary_factor)
+        return rotation(positions, turned, self.rope_theta, self.rope_scaling, self.max_position_embeddings)
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:

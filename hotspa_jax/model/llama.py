@@ -9,13 +9,16 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from hotspa_jax.model.decoder import HEAD, Architecture
+from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.model.parallel import Linear, Row, contract, expand, keep
 
 
 class Llama(Architecture):
+    transformers_class = "LlamaForCausalLM"
+
     model_type: Literal["llama", "mistral"] = "llama"  # Mistral is Llama with a sliding window
     hidden_act: Literal["silu"] = "silu"
+    partial_rotary_factor: Literal[1] = 1
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -25,9 +28,6 @@ class Llama(Architecture):
 
     def final_norm(self) -> nnx.Module:
         return RMSNorm(self)
-
-    def stored_name(self, path: str) -> str:
-        return path if path == HEAD else f"model.{path}"
 
 
 class Layer(nnx.Module):

@@ -32,6 +32,14 @@ PRESETS = {
         max_position_embeddings=8192,
         rope_theta=5e5,
     ),
+    "pythia-6.9b": {
+        "model_type": "gpt_neox",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 16384,
+        "num_attention_heads": 32,
+        "vocab_size": 50432,
+    },
     "hotspa-3b": _llama(16, 2048, 5120, 32, **_HOTSPA),
     "hotspa-32b": _llama(60, 6656, 17920, 64, **_HOTSPA),
 }

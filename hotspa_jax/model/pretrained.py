@@ -26,15 +26,12 @@ class Pretrained:
         self._config = config
         self._specs = {name: spec for name, spec in weight_specs(config).items() if not name.endswith(FACTORS)}
         self._tensors = {name: tensor for path in _find_files(source) for name, tensor in _open(path).items()}
-        self._stored: dict[str, list[str]] = {}  # a weight's tensors: one, or one for each layer
+        self._stored = {name: config.stored_names(name) for name in self._specs}
         for name, spec in self._specs.items():
-            stacked = spec.axes[0] == "layers"
-            paths = [name.replace(".", f".{n}.", 1) for n in range(spec.shape[0])] if stacked else [name]
-            self._stored[name] = [config.stored_name(path) for path in paths]
             for stored in self._stored[name]:
-                self._check(source, stored, spec.shape[stacked:])
+                self._check(source, stored, spec.shape[spec.axes[0] == "layers" :])
         used = {config.stored_name(HEAD)}.union(*self._stored.values())
-        if unused := sorted(name for name in self._tensors.keys() - used if not name.endswith("inv_freq")):
+        if unused := sorted(name for name in self._tensors.keys() - used if not name.endswith(config.unused_tensors)):
             log.warning("%s: the model has no use for %d tensors, such as %s", source, len(unused), unused[0])
 
     def load(self, shardings: Mapping[str, NamedSharding], seed: int = 0) -> Weights:

@@ -77,7 +77,7 @@ def rotation(positions: Array, dims: int, theta: float, scaling: RopeScaling | N
 
 
 def rotate(x: Array, rotation: Array) -> Array:
-    """x: [tokens, heads, head_dim], whose two halves pair up."""
-    cos, sin = rotation[:, :, None]
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    """x: [tokens, heads, head_dim]. The two halves of its first `dims` pair up, and the rest stay as they are."""
+    (cos, sin), pairs = rotation[:, :, None], rotation.shape[-1]
+    a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)

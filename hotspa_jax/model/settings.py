@@ -1,26 +1,34 @@
 """From a config's `model` section to an architecture: a preset or a config.json, under the user's fields."""
 
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
 from hotspa_jax.errors import InputError
 from hotspa_jax.hub import find_file, read_json
 from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.llama import Llama
+from hotspa_jax.model.neox import NeoX
 from hotspa_jax.model.presets import PRESETS
 
-ARCHITECTURES: dict[str, type[Architecture]] = {"llama": Llama, "mistral": Llama}
+ARCHITECTURES: dict[str, type[Architecture]] = {"llama": Llama, "mistral": Llama, "gpt_neox": NeoX}
+ENTRY_POINTS = "hotspa_jax.architectures"  # where an installed package offers more, by model_type
 # Fields of a config.json that have no bearing on what the model computes.
 INERT = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp", "classifier_dropout", "is_decoder"),
 }
 
 
+def register(model_type: str, architecture: type[Architecture]) -> None:
+    """Let configs and checkpoints in this process name `architecture` as their `model_type`."""
+    ARCHITECTURES[model_type] = architecture
+
+
 def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
-    own = _respell({key: value for key, value in section.items() if key not in INERT}, "model")
+    own = {key: value for key, value in section.items() if key not in INERT}
     source, preset = own.pop("from_pretrained", None), own.pop("preset", None)
-    base, where = {}, "the config"
+    base, origin, where = {}, "model", "the config"
     if source is not None and preset is not None:
         raise InputError(f"model: give from_pretrained ({source}) or preset ({preset}), not both")
     if preset is not None:
@@ -28,17 +36,38 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
             raise InputError(f"model.preset: there is no {preset!r}; the presets are {', '.join(PRESETS)}")
         base = PRESETS[preset]
     if source is not None:
-        base, where = _read_stored(source)
+        base, origin = _read_stored(source)
+        where = f"the config over {origin}"
 
     model_type = (base | own).get("model_type", "llama")
-    if str(model_type) not in ARCHITECTURES:
-        raise InputError(f"{where}: model_type {model_type!r} is not one of {', '.join(ARCHITECTURES)}")
-    architecture = ARCHITECTURES[model_type]
-    known = {key: value for key, value in base.items() if key in architecture.model_fields}
-    model = architecture.parse(known | own, where, prefix=("model",))
+    architecture = _find_architecture(str(model_type), where)
+    base, own = _respell(base, architecture, origin), _respell(own, architecture, "model")
+    fields = {key: value for key, value in base.items() if key in architecture.model_fields} | own
+    model = architecture.parse(fields | {"model_type": model_type}, where, prefix=("model",))
     if model.lora:
         weight_specs(model)  # only a built layer can tell whether it has the targets
-    return model
+    return _scaled_from(model, base.get("max_position_embeddings"))
+
+
+def _find_architecture(model_type: str, where: str) -> type[Architecture]:
+    if model_type in ARCHITECTURES:
+        return ARCHITECTURES[model_type]
+    offered = entry_points(group=ENTRY_POINTS)
+    if model_type not in offered.names:
+        known = ", ".join([*ARCHITECTURES, *sorted(offered.names)])
+        raise InputError(f"{where}: model_type {model_type!r} is not one of {known}")
+    return offered[model_type].load()
+
+
+def _scaled_from(model: Architecture, trained: Any) -> Architecture:
+    """Linear scaling stretches the context that the model had, not one that the config has raised already."""
+    scaling = model.rope_scaling
+    if not scaling or scaling.rope_type != "linear" or scaling.original_max_position_embeddings:
+        return model
+    if not isinstance(trained, int) or trained >= model.max_position_embeddings:
+        return model
+    scaling = scaling.model_copy(update={"original_max_position_embeddings": trained})
+    return model.model_copy(update={"rope_scaling": scaling})
 
 
 def _read_stored(source: Any) -> tuple[dict[str, Any], str]:
@@ -52,12 +81,13 @@ def _read_stored(source: Any) -> tuple[dict[str, Any], str]:
         raise InputError(f"{path}: has a quantization_config; training needs the unquantized weights")
     if stored.get("model_type", "llama") == "llama":
         stored.pop("sliding_window", None)  # left over in some files; Transformers' Llama has none
-    return _respell(stored, str(path)), f"the config over {path}"
+    return stored, str(path)
 
 
-def _respell(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Bring every spelling of RoPE to `rope_theta` and `rope_scaling`, so that any can override any."""
+def _respell(fields: Mapping[str, Any], architecture: type[Architecture], where: str) -> dict[str, Any]:
+    """Bring every spelling of a setting to the architecture's field, so that any can override any."""
     fields = dict(fields)
+    fields |= {field: fields.pop(old) for old, field in architecture.spellings if old in fields}
     if not fields.keys() & {"rope_scaling", "rope_parameters"}:
         return fields
     parameters = fields.pop("rope_parameters", None)
@@ -67,10 +97,11 @@ def _respell(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     scaling = {key: value for key, value in scaling.items() if value is not None and key != "finetuned"}
     if "type" in scaling:
         scaling.setdefault("rope_type", scaling.pop("type"))
-    if isinstance(parameters, Mapping) and "rope_theta" in parameters:
-        fields["rope_theta"] = parameters["rope_theta"]
-    if "rope_theta" in scaling:
-        fields["rope_theta"] = scaling.pop("rope_theta")
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if isinstance(parameters, Mapping) and parameters.get(key) is not None:
+            fields[key] = parameters[key]
+        if key in scaling:
+            fields[key] = scaling.pop(key)
     if scaling:
         fields["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
     elif parameters is None:

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.numpy import load_file, save_file
 
 from hotspa_jax import InputError
+from hotspa_jax.hub import find_file
 from hotspa_jax.model.decoder import assemble, random_weights, weight_specs
 from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.rope import rotation
@@ -49,8 +51,8 @@ def shard(folder):
 @pytest.mark.parametrize("variant", REFERENCE["cases"])
 def test_logits_match_transformers(variant):
     case = REFERENCE["cases"][variant]
-    logits = assemble(*load(MODEL, **case["fields"]))(np.array([REFERENCE["tokens"]]))
-    np.testing.assert_allclose(logits[0, -1, :8], case["logits"], atol=2e-4)
+    logits = assemble(*load(CASE.parent / case["oracle"] / "model", **case["fields"]))(np.array([REFERENCE["tokens"]]))
+    np.testing.assert_allclose(logits[0, -1, :8], case["logits"], atol=5e-5)
 
 
 def test_old_and_new_spellings_of_rope_mean_the_same(folder):
@@ -63,6 +65,11 @@ def test_old_and_new_spellings_of_rope_mean_the_same(folder):
     assert (cleared.rope_theta, cleared.rope_scaling, cleared.context) == (500, None, 256)
 
 
+def test_linear_scaling_stretches_the_context_that_the_model_had():
+    raised = {"preset": "llama2-7b", "max_position_embeddings": 16384}
+    assert resolve_architecture(raised | {"rope_scaling": {"type": "linear", "factor": 4}}).context == 16384
+
+
 def test_angles_tell_far_positions_apart():
     cos, sin = rotation(jnp.array([32767, 32768]), 8, 10000.0, None, 32769)
     np.testing.assert_allclose([cos[:, 0], sin[:, 0]], [np.cos([32767, 32768]), np.sin([32767, 32768])], atol=1e-5)
@@ -70,7 +77,12 @@ def test_angles_tell_far_positions_apart():
 
 @pytest.mark.parametrize(
     ("preset", "count"),
-    [("llama2-7b", 6_738_415_616), ("llama2-13b", 13_015_864_320), ("llama3-8b", 8_030_261_248)],
+    [
+        ("llama2-7b", 6_738_415_616),
+        ("llama2-13b", 13_015_864_320),
+        ("llama3-8b", 8_030_261_248),
+        ("pythia-6.9b", 6_857_302_016),
+    ],
 )
 def test_presets_have_the_published_sizes(preset, count):
     assert sum(math.prod(w.shape) for w in weight_specs(resolve_architecture({"preset": preset})).values()) == count
@@ -106,6 +118,17 @@ def test_the_hubs_cache_answers_offline(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="'someone/else' is not a folder, and the hub cannot be reached"):
         load("someone/else")
 
+    def dropped(*_):
+        raise LocalEntryNotFoundError("the connection dropped")
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", dropped)
+    with pytest.raises(InputError, match=r"the hub cannot be reached for its tokenizer\.json"):
+        find_file("someone/tiny", "tokenizer.json")
+    (repository / ".no_exist" / ("0" * 40)).mkdir(parents=True)
+    (repository / ".no_exist" / ("0" * 40) / "tokenizer.json").touch()
+    assert find_file("someone/tiny", "tokenizer.json") is None
+
 
 @pytest.mark.parametrize(
     ("damage", "message"),
@@ -116,6 +139,7 @@ def test_the_hubs_cache_answers_offline(tmp_path, monkeypatch):
         (lambda f: change_config(f, hidden_act="gelu"), "model.hidden_act: should be 'silu', got 'gelu'"),
         (lambda f: change_config(f, attention_dropout=0.1), "model.attention_dropout: should be 0, got 0.1"),
         (lambda f: change_config(f, rope_scaling={"type": "dynamic", "factor": 2}), "rope_type: .* got 'dynamic'"),
+        (lambda f: change_config(f, partial_rotary_factor=0.5), "model.partial_rotary_factor: should be 1, got 0.5"),
         (lambda f: change_config(f, vocab_size=300), r"embed_tokens.weight as \(256, 64\), but .* \(300, 64\)"),
         (lambda f: change_config(f, num_hidden_layers=5), "has no tensor model.layers.4"),
         (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
