@@ -1,7 +1,7 @@
 """Cuts the shuffled stream of document numbers into batches, and prepares them ahead of the step."""
 
 import atexit
-import itertools
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from hotspa_jax.config import DataConfig
+from hotspa_jax.data.mixture import Mixture
 
 T = TypeVar("T")
 
@@ -26,10 +27,16 @@ class Batch:
 
 
 class Batches:
-    """The epochs of a corpus as one stream, in which position p holds a document of epoch p // documents."""
+    """The epochs of a corpus as one stream. An epoch has as many positions as there are documents.
 
-    def __init__(self, lengths: np.ndarray, config: DataConfig, *, seed: int, epochs: int | None) -> None:
-        self._lengths, self._config, self._seed, self._epochs = np.asarray(lengths), config, seed, epochs
+    Without the corpus's `mixture`, each document stands once in each epoch, whatever the weights.
+    """
+
+    def __init__(
+        self, lengths: np.ndarray, config: DataConfig, *, seed: int, epochs: int | None, mixture: Mixture | None = None
+    ) -> None:
+        self._lengths, self._config, self._epochs = np.asarray(lengths), config, epochs
+        self._mixture, self._seed = mixture or Mixture((len(lengths),)), seed if config.shuffle else None
 
     def count(self) -> int:
         """The number of batches in all epochs."""
@@ -66,27 +73,10 @@ class Batches:
 
     def _blocks(self, position: int) -> Iterator[np.ndarray]:
         """The stream's document numbers from `position` on."""
-        size = len(self._lengths)
-        first, offset = divmod(position, size)
-        for epoch in itertools.count(first) if self._epochs is None else range(first, self._epochs):
-            for start in range(offset if epoch == first else 0, size, _BLOCK):
-                places = range(start, min(start + _BLOCK, size))
-                yield _shuffle(places, size, self._seed, epoch) if self._config.shuffle else np.array(places)
-
-
-def _shuffle(places: range, size: int, seed: int, epoch: int) -> np.ndarray:
-    """The documents at these places of an epoch. Grain's shuffle needs no table, so any place is quick."""
-    from grain.experimental import index_shuffle
-
-    # Not `MapDataset.shuffle`: its seed + epoch gives the next seed the same orders, an epoch earlier.
-    key = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
-    # Where the largest index is a power of two (65,537 documents), Grain drops one and repeats another.
-    # So shuffle one spare index too, and let the place that draws it take the spare's own draw.
-    largest = size if (size - 1).bit_count() == 1 else size - 1
-    numbers = np.array([index_shuffle(place, largest, key, 4) for place in places])
-    if size in numbers:
-        numbers[numbers == size] = index_shuffle(size, largest, key, 4)
-    return numbers
+        end = sys.maxsize if self._epochs is None else self._epochs * len(self._lengths)
+        block = min(_BLOCK, 16 * len(self._lengths))  # each pass over a small corpus has a cost of its own
+        for start in range(position, end, block):
+            yield self._mixture.numbers(start, min(start + block, end), self._seed)
 
 
 class _Prepared(Generic[T]):

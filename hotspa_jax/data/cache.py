@@ -13,7 +13,7 @@ from rich.console import Console
 
 from hotspa_jax.data.encode import Encoder
 from hotspa_jax.data.sources import Source, read_records
-from hotspa_jax.data.store import FolderStore, write_store
+from hotspa_jax.data.store import FORMAT_VERSION, FolderStore, write_store
 from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.errors import InputError
 
@@ -26,10 +26,11 @@ def open_cached(
     vocab_size: int,
     cache_dir: Path,
     console: Console,
+    key: str,
 ) -> FolderStore:
     files = [(str(s.path.resolve()), s.reader.__name__, s.size, s.changed) for s in sources]
-    key = json.dumps([files, tokenizer.fingerprint, text_key, vocab_size])
-    folder = cache_dir.resolve() / f"tokens-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    inputs = json.dumps([FORMAT_VERSION, files, tokenizer.fingerprint, text_key, vocab_size])
+    folder = cache_dir.resolve() / f"tokens-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
     size = sum(source.size for source in sources)
 
     def build(partial: Path) -> None:
@@ -38,7 +39,7 @@ def open_cached(
         with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=size)
             records = read_records(sources, text_key, vocab_size, lambda read: bar.advance(task, read))
-            encoder = Encoder(tokenizer, vocab_size, lambda source, line: sources[source].place(line))
+            encoder = Encoder(tokenizer, vocab_size, lambda source, line: sources[source].place(line), key)
             write_store(partial, records, encoder, vocab_size)
 
     try:
@@ -52,7 +53,7 @@ def open_cached(
             f"cannot write the token cache in {cache_dir}: {error.strerror or error}; "
             "set data.cache_dir to a writable folder with room"
         ) from None
-    return FolderStore(folder)
+    return FolderStore(folder, len(sources))
 
 
 @contextmanager

@@ -11,68 +11,95 @@ from rich.console import Console
 from hotspa_jax.config import Config, DataConfig
 from hotspa_jax.data.cache import open_cached
 from hotspa_jax.data.encode import Encoder, Place
+from hotspa_jax.data.index import Index
+from hotspa_jax.data.mixture import Mixture
 from hotspa_jax.data.records import own_records
-from hotspa_jax.data.sources import CACHE_ENTRIES, Written, find_sources
+from hotspa_jax.data.settings import path_of, weight_of
+from hotspa_jax.data.sources import CACHE_ENTRIES, Source, Written, find_sources
 from hotspa_jax.data.store import MemoryStore, Store
-from hotspa_jax.data.tokenizer import TokenizerFiles
+from hotspa_jax.data.tokenizer import KEPT, TokenizerFiles, tokenizer_name
 from hotspa_jax.errors import InputError
 
 
 class Corpus:
     """A store's documents with `overlong` applied. Each is a range of the store's tokens."""
 
-    lengths: np.ndarray  # [documents]
-    digest: str  # changes with the tokens and their boundaries, not with paths or times
+    lengths: np.ndarray  # [documents], int32
+    targets: np.ndarray  # [documents], int32: the tokens that are trained
+    mixture: Mixture  # for `Batches`
+    parts: list[tuple[str, int, int]]  # each entry of `files` in a mixture, with its documents and tokens
+    digest: str  # changes with the tokens, their boundaries and the mixture, not with paths or times
     summary: str  # one line for the user
 
     def __init__(self, store: Store, max_len: int, overlong: str, place: Place, skipped: Sequence[Path] = ()) -> None:
-        whole = store.column("lengths")
-        starts = np.cumsum(whole) - whole
-        long = np.flatnonzero(whole > max_len)
-        self._store, self._starts, self.lengths, self.digest = store, starts, whole, store.digest
+        self._store, self._index = store, (index := Index(store, max_len, overlong))
+        self._starts, self.lengths, self.targets = (index.entries[name] for name in ("start", "length", "targets"))
+        self.mixture, self.parts, self.digest = Mixture((len(self.lengths),)), [], store.digest
 
-        notes = []
-        if long.size:
+        if (first := index.first_long) is not None:
             if overlong == "error":
-                where = place(store.column("sources")[long[0]], store.column("lines")[long[0]])
+                source, line, length = (store.column(c, first, first + 1)[0] for c in ("sources", "lines", "lengths"))
                 raise InputError(
-                    f"{where}: the document has {whole[long[0]]} tokens, past max_len, {max_len} "
-                    f"({long.size:,} of {whole.size:,} are); set data.overlong to split or truncate"
+                    f"{place(source, line)}: the document has {length} tokens, past max_len, {max_len} "
+                    f"({index.long:,} of {store.records:,} are); set data.overlong to split or truncate"
                 )
-            if overlong == "split":
-                self._starts, self.lengths = _split(starts, whole, max_len)
-                outcome = f"split into {long.size + self.lengths.size - whole.size:,}"
-            else:
-                self.lengths = np.minimum(whole, max_len)
-                outcome = f"truncated, losing {_count(whole.sum() - self.lengths.sum(), 'token')}"
-            notes.append(f"{long.size:,} longer than {max_len:,} {outcome}")
-            self.digest = hashlib.sha256(f"{store.digest} {overlong} {max_len}".encode()).hexdigest()
-        if untrained := np.count_nonzero(self.lengths == 1):
-            notes.append(f"{untrained:,} of one token, with no target")
-        if store.empty:
-            notes.append(f"{_count(store.empty, 'empty record')} left out")
+            self.digest = _digest(store.digest, overlong, max_len)
+        total = f"{_count(self.lengths.size, 'document')}, {_count(int(index.tokens.sum()), 'token')}"
+        longer, cut = f"longer than {max_len:,}", index.long - index.split
+        notes = [
+            (index.chats, f"{index.chats:,} trained on answers only, leaving {_count(index.targets, 'target')} in all"),
+            (index.split, f"{index.split:,} {longer} split into {index.pieces:,}"),
+            (cut, f"{cut:,} {longer} truncated, losing {_count(index.lost, 'token')}"),
+            (index.answerless, f"{index.answerless:,} truncated before the answer, with no target"),
+            (index.single, f"{index.single:,} of one token, with no target"),
+            (store.empty, f"{_count(store.empty, 'empty record')} left out"),
+        ]
         if skipped:
-            notes.append(f"{_count(len(skipped), 'hidden or unknown file')} skipped, first {skipped[0]}")
-        total = f"{_count(self.lengths.size, 'document')}, {_count(self.lengths.sum(), 'token')}"
-        self.summary = "; ".join([total, *notes])
+            notes.append((True, f"{_count(len(skipped), 'hidden or unknown file')} skipped, first {skipped[0]}"))
+        self.summary = "; ".join([total, *(note for count, note in notes if count)])
 
     def read(self, numbers: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         """The int32 tokens of these documents, in this order."""
+        return self._store.read(*self._ranges(numbers))
+
+    def trained(self, numbers: Sequence[int] | np.ndarray) -> list[np.ndarray | None]:
+        """For each document, which of its tokens are trained, or None where all are."""
         index = np.asarray(numbers, np.int64)
-        return self._store.read(self._starts[index], self._starts[index] + self.lengths[index])
+        chats = self.targets[index] < self.lengths[index] - 1
+        masks = iter(self._store.trained(*self._ranges(index[chats])))
+        return [next(masks) if chat else None for chat in chats]
+
+    def _ranges(self, numbers: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = np.asarray(numbers, np.int64)
+        return self._starts[index], self._starts[index] + self.lengths[index]
+
+    def _mix(self, config: DataConfig, sources: list[Source], key: str) -> None:
+        entries = [source.entry for source in sources]
+        sizes, tokens = (
+            np.bincount(entries, x).astype(int).tolist() for x in (self._index.documents, self._index.tokens)
+        )
+        self.parts = list(zip(map(path_of, config.files), sizes, tokens, strict=True))
+        if 0 in sizes:
+            raise InputError(f"{key}: {self.parts[sizes.index(0)][0]} has a weight, but all its records are empty")
+        self.mixture = Mixture.of(sizes, [weight_of(entry) or 1 for entry in config.files])
+        self.digest = _digest(self.digest, *sizes, *self.mixture.shares)
+        self.summary += f"; a mixture of {len(sizes)} sources"
 
 
-def corpus_for(config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None) -> Corpus:
-    """A run's corpus, with the defaults that depend on the rest of its config."""
+def corpus_for(
+    config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None, key: str = "data.files"
+) -> Corpus:
+    """A run's corpus, with the defaults that depend on the rest of its config. Messages call the files `key`."""
     return open_corpus(
         config.data,
-        tokenizer=config.data.tokenizer or config.model.get("from_pretrained") or "bytes",
+        tokenizer=tokenizer_name(config),
         vocab_size=vocab_size,
         max_len=config.max_len,
         cache_dir=cache_dir_of(config),
         console=console,
         documents=documents,
         written=written_by(config),
+        key=key,
     )
 
 
@@ -84,7 +111,10 @@ def written_by(config: Config) -> list[Written]:
     """A run's own files, which are not data. By name, because data may lie beside them."""
     folder, programs = config.output_dir, r"[^/]+-(cache|atime)|xla_gpu_[^/]+|checked|\.lockfile"
     return [
-        (folder, r"run\.json|metrics\.jsonl(\.\d+)?"),
+        (folder, r"run\.json|metrics\.jsonl(\.\d+)?|report\.html"),
+        (folder / "tensorboard", r"events\.out\.tfevents\.[^/]+"),
+        (folder / "wandb", r"[^/]+"),
+        (folder / KEPT, r"[^/]+"),
         (folder / "checkpoints", r"step-\d[^/]*"),
         (folder / "profile", r"step-\d+"),
         (folder / "tokens", CACHE_ENTRIES),  # the default places too, which an earlier job may have used
@@ -103,15 +133,16 @@ def open_corpus(
     console: Console,
     documents: Iterable[Any] | None = None,
     written: Iterable[Written] = (),
+    key: str = "data.files",
 ) -> Corpus:
     """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory."""
     if documents is not None:
-        encoder = Encoder(TokenizerFiles(tokenizer), vocab_size, _own_place)
+        encoder = Encoder(TokenizerFiles(tokenizer), vocab_size, _own_place, "documents")
         memory = MemoryStore(own_records(documents, config.text_key, vocab_size), encoder)
         return Corpus(memory, max_len, config.overlong, _own_place)
     if not config.files:
-        raise InputError("data.files: is required; list the files, globs or folders to train on")
-    sources, skipped = find_sources(config.files, cache_dir, written)
+        raise InputError(f"{key}: is required; list the files, globs or folders to train on")
+    sources, skipped = find_sources(config.files, cache_dir, written, key)
     store = open_cached(
         sources,
         TokenizerFiles(tokenizer),
@@ -119,16 +150,16 @@ def open_corpus(
         vocab_size=vocab_size,
         cache_dir=cache_dir,
         console=console,
+        key=key,
     )
-    return Corpus(store, max_len, config.overlong, lambda source, line: sources[source].place(line), skipped)
+    corpus = Corpus(store, max_len, config.overlong, lambda source, line: sources[source].place(line), skipped)
+    if len(config.files) > 1 and any(map(weight_of, config.files)):
+        corpus._mix(config, sources, key)
+    return corpus
 
 
-def _split(starts: np.ndarray, lengths: np.ndarray, max_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and lengths of each document's consecutive pieces."""
-    pieces = -(-lengths // max_len)
-    owner = np.repeat(np.arange(lengths.size), pieces)
-    offset = (np.arange(owner.size) - (np.cumsum(pieces) - pieces)[owner]) * max_len
-    return starts[owner] + offset, np.minimum(lengths[owner] - offset, max_len)
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()
 
 
 def _own_place(source: int, index: int) -> str:

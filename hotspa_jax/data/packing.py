@@ -37,12 +37,19 @@ def split_rows(rows: list[list[int]], count: int, lengths: np.ndarray) -> None:
         rows += [fullest[::2], fullest[1::2]]
 
 
-def write_row(documents: Sequence[np.ndarray], row_tokens: int) -> np.ndarray:
-    """[3, row_tokens]: ids, targets and positions. A slot of padding is a document with no target."""
+def write_row(
+    documents: Sequence[np.ndarray], row_tokens: int, trained: Sequence[np.ndarray | None] | None = None
+) -> np.ndarray:
+    """[3, row_tokens]: ids, targets and positions. A slot of padding is a document with no target.
+
+    `trained` says of each document which tokens are targets, or None for all but the first.
+    """
     row = np.zeros((3, row_tokens), np.int32)
     row[1], start = NO_TARGET, 0
-    for ids in documents:
+    for ids, mask in zip(documents, trained or [None] * len(documents), strict=True):
         stop = start + len(ids)
         row[0, start:stop], row[1, start : stop - 1], row[2, start:stop] = ids, ids[1:], np.arange(len(ids))
+        if mask is not None:
+            row[1, start : stop - 1][~mask[1:]] = NO_TARGET
         start = stop
     return row

@@ -15,37 +15,50 @@ from hotspa_jax.data.encode import Block, Encoder
 from hotspa_jax.data.records import Record
 from hotspa_jax.errors import InputError
 
-FORMAT_VERSION = 1
-_SHARD = 2**22  # values in a file, so that a large corpus is not millions of files
+FORMAT_VERSION = 2
+_SHARD = 2**22  # tokens in a file, so that a large corpus is not millions of files
 _CHUNK = 2**12  # values under one checksum: the least that a read fetches
 
 
 class Store(Protocol):
+    folder: Path | None
     digest: str
     empty: int
+    records: int
+    sources: int
 
-    def column(self, name: str) -> np.ndarray:
-        """The whole of one field of `Block`."""
+    def column(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A copy of a range of one field of `Block`."""
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
         """These ranges of the tokens, as int32."""
 
+    def trained(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        """For the tokens of these ranges, each inside a chat, whether they are trained."""
+
 
 class MemoryStore:
-    def __init__(self, records: Iterable[Record], encoder: Encoder) -> None:
-        self._block = Block(*map(np.concatenate, zip(*encoder.blocks(records), strict=True)))
-        self.digest, self.empty = encoder.digest, encoder.empty
+    folder: Path | None = None
+    sources = 1
 
-    def column(self, name: str) -> np.ndarray:
-        return getattr(self._block, name)
+    def __init__(self, records: Iterable[Record], encoder: Encoder) -> None:
+        self._block = Block(*map(np.concatenate, zip(*_aligned(encoder.blocks(records)), strict=True)))
+        self.digest, self.empty, self.records = encoder.digest, encoder.empty, len(self._block.lengths)
+
+    def column(self, name: str, start: int, stop: int) -> np.ndarray:
+        return getattr(self._block, name)[start:stop].copy()
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
-        return [self._block.tokens[start:stop].copy() for start, stop in zip(starts, stops, strict=True)]
+        return [self.column("tokens", *span) for span in zip(starts, stops, strict=True)]
+
+    def trained(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        return [self.column("trained", *span) for span in zip(starts, stops, strict=True)]
 
 
 class FolderStore:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, sources: int) -> None:
+        self.folder: Path | None = folder
+        self.sources = sources
         with self._reading():
             metadata = hub.read_json(folder / "metadata.json")
             version = int(metadata["format_version"])
@@ -56,37 +69,43 @@ class FolderStore:
             )
         with self._reading():
             self.digest, self.empty = str(metadata["digest"]), int(metadata["empty"])
-            self._tokens = _open(folder / "tokens", read=True)
+            self._columns = {name: _open(folder / name, read=True) for name in Block._fields}
+            (self.records,) = self._columns["lengths"].shape
 
-    def column(self, name: str) -> np.ndarray:
-        with self._reading():
-            return _open(self._folder / name, read=True).read().result()
+    def column(self, name: str, start: int, stop: int) -> np.ndarray:
+        return self._ranges(name, np.array([start]), np.array([stop]))[0]
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        return [tokens.astype(np.int32) for tokens in self._ranges("tokens", starts, stops)]
+
+    def trained(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        return self._ranges("trained", starts, stops)
+
+    def _ranges(self, name: str, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
         import tensorstore as ts
 
-        with ts.Batch() as batch:  # opens each shard once, and joins neighbouring reads
-            ranges = zip(starts.tolist(), stops.tolist(), strict=True)
-            reads = [self._tokens[start:stop].read(batch=batch) for start, stop in ranges]
         with self._reading():
-            return [read.result().astype(np.int32) for read in reads]
+            with ts.Batch() as batch:  # opens each shard once, and joins neighbouring reads
+                ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+                reads = [self._columns[name][start:stop].read(batch=batch) for start, stop in ranges]
+            return [read.result() for read in reads]
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             raise InputError(
-                f"the token cache {self._folder} is damaged or unreadable; delete it, and the next run "
+                f"the token cache {self.folder} is damaged or unreadable; delete it, and the next run "
                 f"builds it again ({_cause(error)})"
             ) from None
 
 
 def write_store(folder: Path, records: Iterable[Record], encoder: Encoder, vocab_size: int) -> None:
     """Fill `folder` for `FolderStore`. A failure to write is an `OSError`."""
-    dtypes = {"tokens": "uint16" if vocab_size <= 2**16 else "uint32"}
+    dtypes = {"tokens": "uint16" if vocab_size <= 2**16 else "uint32", "trained": "bool"}
     columns = [_ColumnWriter(folder / name, dtypes.get(name, "int64")) for name in Block._fields]
-    for block in encoder.blocks(records):
+    for block in _aligned(encoder.blocks(records)):
         for column, values in zip(columns, block, strict=True):
             column.append(values)
     for column in columns:
@@ -97,30 +116,45 @@ def write_store(folder: Path, records: Iterable[Record], encoder: Encoder, vocab
         os.fsync(file.fileno())  # as TensorStore does, so that a power cut cannot leave a hollow cache
 
 
+def _aligned(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Blocks whose `trained` columns, end to end, line up with the tokens as far as the last chat."""
+    behind = 0
+    for block in blocks:
+        if not len(block.trained):
+            behind += len(block.tokens)
+        while len(block.trained) and behind:
+            filler = np.ones(min(behind, _SHARD), bool)
+            yield Block(*(column[:0] for column in block))._replace(trained=filler)
+            behind -= len(filler)
+        yield block
+
+
 class _ColumnWriter:
     """Appends to an array of unknown length, a whole shard at a time, so that each file is written once."""
 
     def __init__(self, path: Path, dtype: str) -> None:
+        size = _SHARD // 8 if dtype == "int64" else _SHARD
         checked = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-        sharding = {"chunk_shape": [_CHUNK], "codecs": checked, "index_codecs": checked}
+        packed = [checked[0], {"name": "zstd"}, checked[1]] if dtype == "bool" else checked
+        sharding = {"chunk_shape": [_CHUNK], "codecs": packed, "index_codecs": checked}
         metadata = {
             "shape": [0],
             "data_type": dtype,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [_SHARD]}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [size]}},
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
         with _writing():
             self._array = _open(path, {"metadata": metadata}, create=True)
-        self._shard = np.empty(_SHARD, dtype)
+        self._shard = np.empty(size, dtype)
         self._filled = 0
 
     def append(self, values: np.ndarray) -> None:
         while len(values):
-            count = min(len(values), _SHARD - self._filled)
+            count = min(len(values), len(self._shard) - self._filled)
             self._shard[self._filled : self._filled + count] = values[:count]
             self._filled += count
             values = values[count:]
-            if self._filled == _SHARD:
+            if self._filled == len(self._shard):
                 self.finish()
 
     def finish(self) -> None:

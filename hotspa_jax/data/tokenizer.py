@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,37 +12,92 @@ from typing import Any
 import numpy as np
 
 from hotspa_jax import hub
+from hotspa_jax.config import Config
+from hotspa_jax.data import byte_tokens
 from hotspa_jax.errors import InputError
 
 _GPT2_BOUNDARY = "<|endoftext|>"
+KEPT = "tokenizer_copy"  # in a run's folder
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     encode: Callable[[list[str]], list[np.ndarray]]  # adds no special tokens
+    decode: Callable[[Sequence[int]], str]  # leaves out special tokens
     start: int | None
     end: int
+    specials: dict[str, int]
 
-    def documents(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text's int32 tokens, between one start token and one end token."""
-        return [self._frame(ids) for ids in self.encode(texts)]
+    def documents(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The texts' int32 tokens end to end, each text between one start and one end token, and their lengths."""
+        encoded = self.encode(texts)
+        tokens, lengths = self._joined(encoded)
+        stops = np.cumsum(lengths)
+        # Few texts bring a start or end token of their own, so those are looked for afterwards, all at once.
+        framed = tokens[np.maximum(stops - 2, 0)] == self.end
+        if self.start is not None:
+            framed |= tokens[stops - lengths + 1] == self.start
+        for index in np.flatnonzero(framed):
+            ids = self._unstarted(encoded[index])
+            encoded[index] = ids[:-1] if len(ids) and ids[-1] == self.end else ids
+        return self._joined(encoded) if framed.any() else (tokens, lengths)
 
-    def _frame(self, ids: np.ndarray) -> np.ndarray:
-        first, last = 0, len(ids)
-        while first < last and ids[first] == self.start:
-            first += 1
-        if first < last and ids[-1] == self.end:
-            last -= 1
-        head = int(self.start is not None)
-        framed = np.empty(head + last - first + 1, np.int32)
-        framed[0] = self.start or 0
-        framed[head:-1] = ids[first:last]
-        framed[-1] = self.end
-        return framed
+    def prompt(self, text: str) -> np.ndarray:
+        """The int32 tokens of a text that is to go on: one start token, and no end token."""
+        return self._joined([self._unstarted(self.encode([text])[0])])[0][:-1]
+
+    def stream(self, ids: Iterable[int], context: Sequence[int] | np.ndarray = ()) -> Iterator[str]:
+        """The text that each token adds after `context`. A character of several tokens comes when it is whole."""
+        held = [int(id_) for id_ in context[-8:]]  # a token's text may depend on those before it
+        told = len(held)
+        for id_ in ids:
+            held.append(int(id_))
+            before, now = self.decode(held[:told]), self.decode(held)
+            if len(now) > len(before) and not now.endswith("\ufffd"):
+                yield now[len(before) :]
+                held, told = held[told:], len(held) - told
+        if rest := self.decode(held)[len(self.decode(held[:told])) :]:
+            yield rest
+
+    def _unstarted(self, ids: np.ndarray) -> np.ndarray:
+        while len(ids) and ids[0] == self.start:
+            ids = ids[1:]
+        return ids
+
+    def _joined(self, encoded: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        seam = np.array([self.end] if self.start is None else [self.end, self.start], np.int32)
+        pieces = [seam] * (2 * len(encoded) + 1)
+        pieces[0], pieces[1::2], pieces[-1] = seam[1:], encoded, seam[:1]
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) + len(seam)
+        return np.concatenate(pieces, dtype="<i4"), lengths
 
 
-# UTF-8 never uses the bytes 254 and 255.
-BYTES = Tokenizer(lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts], 254, 255)
+BYTES = Tokenizer(byte_tokens.encode, byte_tokens.decode, byte_tokens.START, byte_tokens.END, byte_tokens.SPECIALS)
+
+
+def tokenizer_name(config: Config) -> str:
+    return config.data.tokenizer or config.model.get("from_pretrained") or "bytes"
+
+
+def keep_tokenizer(config: Config) -> None:
+    """Copy a run's tokenizer into its folder, which then serves on any machine and from any working directory."""
+    files, folder = TokenizerFiles(tokenizer_name(config)), config.output_dir / KEPT
+    paths = files._paths and files._paths | files._find("generation_config.json")
+    contents = {name: _read(path) for name, path in paths.items()}  # first, because the copy may be the source
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    for name, content in contents.items():
+        partial.mkdir(exist_ok=True)
+        (partial / name).write_bytes(content)
+    shutil.rmtree(folder, ignore_errors=True)
+    if contents:
+        partial.rename(folder)
+
+
+def run_tokenizer(run_dir: Path, config: Config) -> "TokenizerFiles":
+    """The copy that `keep_tokenizer` made, or else the tokenizer that the config names."""
+    return TokenizerFiles(str(run_dir / KEPT) if (run_dir / KEPT).is_dir() else tokenizer_name(config))
 
 
 class TokenizerFiles:
@@ -51,7 +107,7 @@ class TokenizerFiles:
         self.name = name
         self._paths = {} if name == "bytes" else self._find("tokenizer.json") or self._find_gpt2()
         if self._paths:
-            self._paths |= self._find("tokenizer_config.json", "special_tokens_map.json", "config.json")
+            self._paths |= self._find(*_SETTINGS, "config.json")
 
     @property
     def fingerprint(self) -> dict[str, str] | str:
@@ -66,7 +122,7 @@ class TokenizerFiles:
             return BYTES
         if not self._paths:
             return None
-        settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        settings = self._settings
         spec = self._json("tokenizer.json") if "tokenizer.json" in self._paths else self._gpt2_spec(settings)
         backend, encode = self._compile(spec)
         start, end = (self._boundary(role, backend, settings) for role in ("bos", "eos"))
@@ -74,7 +130,50 @@ class TokenizerFiles:
             raise InputError(
                 f"the tokenizer {self.name} has no end token; name one as eos_token in tokenizer_config.json"
             )
-        return Tokenizer(encode, start, end)
+        specials = {token["content"]: token["id"] for token in spec.get("added_tokens") or () if token.get("special")}
+        specials |= {name: end for name in [_content(settings.get("eos_token"))] if name}
+        return Tokenizer(encode, lambda ids: backend.decode([*map(int, ids)]), start, end, specials)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a generated text."""
+        found = self._find("config.json", "generation_config.json") if self.name != "bytes" else {}
+        listed = [hub.read_json(path).get("eos_token_id") for path in found.values()]
+        ids = [id_ for one in listed for id_ in (one if isinstance(one, list) else [one]) if type(id_) is int]
+        return frozenset([*ids, self.tokenizer.end] if self.tokenizer else ids)
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token` and the like, which a chat template may write."""
+        if self.name == "bytes":
+            return byte_tokens.NAMED
+        named = {key: _content(token) for key, token in self._settings.items() if key.endswith("_token")}
+        return {key: text for key, text in named.items() if text is not None}
+
+    @property
+    def chat_template(self) -> str | None:
+        if self.name == "bytes":
+            return byte_tokens.CHAT_TEMPLATE
+        if "chat_template.jinja" in self._paths:
+            return _read_text(self._paths["chat_template.jinja"])
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            named = [one for one in template if isinstance(one, dict) and one.get("name") == "default"]
+            template = named[0].get("template") if named else None
+        return template if isinstance(template, str) else None
+
+    def save(self, folder: Path) -> None:
+        """Write the files from which Transformers loads this tokenizer."""
+        if self.name == "bytes":
+            for name, content in byte_tokens.transformers_files().items():
+                (folder / name).write_text(json.dumps(content))
+        for name, path in self._paths.items():
+            if name != "config.json":
+                shutil.copyfile(path, folder / name)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
 
     def _find(self, *names: str) -> dict[str, Path]:
         return {name: path for name in names if (path := hub.find_file(self.name, name))}
@@ -89,10 +188,7 @@ class TokenizerFiles:
     def _gpt2_spec(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The tokenizer.json that vocab.json and merges.txt stand for."""
         vocab = self._json("vocab.json")
-        try:
-            lines = _read(self._paths["merges.txt"]).decode("utf-8-sig").splitlines()
-        except UnicodeDecodeError as error:
-            raise InputError(f"{self._paths['merges.txt']}: not UTF-8: {error.reason}") from None
+        lines = _read_text(self._paths["merges.txt"]).splitlines()
         merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
 
         names = [_GPT2_BOUNDARY, _content(settings.get("bos_token")), _content(settings.get("eos_token"))]
@@ -160,6 +256,13 @@ def _content(token: Any) -> str | None:
     """A special token's text, which config files give bare or inside an object."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return _read(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8: {error.reason}") from None
 
 
 def _read(path: Path) -> bytes:

@@ -52,7 +52,7 @@ def capacity(bucket: Bucket, data: DataConfig) -> int:
 def prepare(
     batch: Batch, corpus: Corpus, policy: str, costs: CostModel, programs: Mapping[Bucket, BucketProgram]
 ) -> Work:
-    lengths = corpus.lengths[batch.numbers]
+    lengths = corpus.lengths[batch.numbers].astype(np.int64)
     assignments = POLICIES[policy](lengths, costs)
     own = [
         index
@@ -62,18 +62,25 @@ def prepare(
         for index in row
     ]
     documents = dict(zip(own, corpus.read(batch.numbers[own]), strict=True))
-    calls = {bucket: _calls(programs[bucket], part, documents) for bucket, part in assignments.items()}
+    trained = dict(zip(own, corpus.trained(batch.numbers[own]), strict=True))
+    calls = {bucket: _calls(programs[bucket], part, documents, trained) for bucket, part in assignments.items()}
     flops = useful_flops(costs.model, lengths)
-    return Work(batch.end, int(lengths.sum()), int((lengths - 1).sum()), flops, assignments, calls)
+    return Work(batch.end, int(lengths.sum()), int(corpus.targets[batch.numbers].sum()), flops, assignments, calls)
 
 
-def _calls(program: BucketProgram, part: Assignment, documents: Mapping[int, np.ndarray]) -> list[Call]:
+def _calls(
+    program: BucketProgram,
+    part: Assignment,
+    documents: Mapping[int, np.ndarray],
+    trained: Mapping[int, np.ndarray | None],
+) -> list[Call]:
     calls = []
     for start in range(0, max(map(len, part.replicas)), program.capacity):
         turn = [rows[start : start + program.capacity] for rows in part.replicas]
         blocks = {replica: np.zeros(program.rows_like.shape[1:], np.int32) for replica in program.local_replicas}
         for replica, block in blocks.items():
             for place, row in enumerate(turn[replica]):
-                block[place] = write_row([documents[index] for index in row], program.bucket.row_tokens)
+                masks = [trained[index] for index in row]
+                block[place] = write_row([documents[index] for index in row], program.bucket.row_tokens, masks)
         calls.append(Call(blocks, np.array([len(rows) for rows in turn], np.int32)))
     return calls

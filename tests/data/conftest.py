@@ -33,7 +33,7 @@ def console():
 @pytest.fixture
 def corpus_of(tmp_path, console):
     def corpus_of(*files, tokenizer="bytes", vocab_size=256, max_len=4096, documents=None, **settings):
-        config = DataConfig(files=tuple(map(str, files)), batch_documents=1, **settings)
+        config = DataConfig(files=[f if isinstance(f, dict) else str(f) for f in files], batch_documents=1, **settings)
         return open_corpus(
             config,
             tokenizer=str(tokenizer),

@@ -105,8 +105,8 @@ def test_damage_is_an_error(built, corpus_of, name, damage):
 
 def test_a_newer_format_is_refused(built, corpus_of):
     path, folder = built
-    (folder / "metadata.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="has format version 2, and this hotspa-jax reads up to 1"):
+    (folder / "metadata.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(InputError, match="has format version 3, and this hotspa-jax reads up to 2"):
         corpus_of(path)
 
 

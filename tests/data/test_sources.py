@@ -72,14 +72,14 @@ def test_a_cache_inside_the_data_folder_is_not_data(tmp_path, write, corpus_of, 
         ("blank.txt", "blank.txt: the file is empty"),
         ("pictures", "pictures holds no file that can be read"),
         ("pictures/a.png", "a.png: its name does not tell its format; .* .jsonl"),
-        ("shards", "b.jsonl.gz: compressed"),
-        ("table.parquet", "table.parquet: .* convert it to JSON Lines"),
+        ("shards", "b.tar.gz: archives are not read"),
+        ("table.csv", "table.csv: .* convert it to JSON Lines"),
         ("pipe.jsonl", "pipe.jsonl is not a regular file"),
         ("link.jsonl", "cannot read .*link.jsonl: No such file"),
     ],
 )
 def test_unusable_files_are_named(tmp_path, write, corpus_of, entry, message):
-    for name in ["pictures/a.png", "shards/a.txt", "shards/b.jsonl.gz", "table.parquet"]:
+    for name in ["pictures/a.png", "shards/a.txt", "shards/b.tar.gz", "table.csv"]:
         write(name, "x")
     write("empty.jsonl", "")
     write("blank.jsonl", "\ufeff\r\n \n")
@@ -99,7 +99,7 @@ def test_unusable_files_are_named(tmp_path, write, corpus_of, entry, message):
         (b'[{"text": "a"}]', "should be a JSON object, got [{'text': 'a'}]"),
         (
             b'{"body": "a", "id": 1}',
-            "neither 'text' (data.text_key) nor 'input_ids'; its keys are 'body', 'id'",
+            "(data.text_key), 'input_ids', 'messages', and 'prompt' with 'completion'; its keys are 'body', 'id'",
         ),
         (b'{"text": null}', "'text' should be text, got null"),
         (b'{"text": 12}', "'text' should be text, got 12"),
@@ -174,7 +174,7 @@ def test_the_standard_library_gives_whole_definitions(tmp_path):
     assert not any({"test", "site-packages"} & set(source.path.parts[-3:]) for source in sources)
 
     functools = [source for source in sources if source.path.name == "functools.py"]
-    texts = [record.content for record in read_records(functools, "text", 256, lambda size: None)]
+    texts = [text for text, _, _ in read_records(functools, "text", 256, lambda size: None)]
     names = [node.name for text in texts for node in ast.parse(text).body]
     assert len(names) == len(texts)
     assert {"wraps", "partial", "lru_cache"} <= set(names)

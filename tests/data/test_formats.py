@@ -1,0 +1,155 @@
+import gzip
+import io
+import json
+import tracemalloc
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hotspa_jax.data.json_files import read_json
+from hotspa_jax.data.records import MAX_RECORD_BYTES, BadPart
+from hotspa_jax.errors import InputError
+
+TEXTS = [f'{n} Grüße\u2028世界🙂 "],[\\\n' * (n % 7 + 1) for n in range(150)]
+RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
+ARRAY = json.dumps(RECORDS, indent=2, ensure_ascii=False).encode()
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def parquet(table, **options):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(table) if isinstance(table, list) else pa.table(table), file, **options)
+    return file.getvalue()
+
+
+FILES = {
+    "a.jsonl.gz": gzip.compress(LINES),
+    "members.JSON.GZ": gzip.compress(LINES[:999]) + gzip.compress(LINES[999:]),
+    "frames.jsonl.zst": zstd(LINES[:999]) + zstd(LINES[999:]),
+    "a.json": b"\xef\xbb\xbf\r\n" + ARRAY.replace(b"\n", b"\r\n"),
+    "array.jsonl": json.dumps(RECORDS).encode(),
+    "array.json.zst": zstd(ARRAY),
+    "array.json.gz": gzip.compress(ARRAY),
+    "a.parquet": parquet(RECORDS, row_group_size=100),
+    "large.parquet.gzip": parquet({"text": pa.array(TEXTS, pa.large_string())}, compression="gzip"),
+    "categories.parquet": parquet({"text": pa.array(TEXTS).dictionary_encode()}),
+}
+
+
+def test_every_format_gives_the_same_documents(write, corpus_of, texts_of):
+    for name, content in FILES.items():
+        folder = write(f"data/{name}", content).parent
+    write("data/z.txt.gz", gzip.compress(b"last"))
+    assert texts_of(corpus_of(folder)) == TEXTS * len(FILES) + ["last"]
+
+
+def test_a_table_may_mix_kinds_of_record(write, corpus_of):
+    messages = [{"role": "user", "content": "Q", "name": "N"}, {"role": "assistant", "content": "A"}]
+    records = [{"text": "a"}, {"input_ids": [1, 2]}, {"messages": messages}, {"prompt": "Q", "completion": "A"}]
+    columns = {key: [record.get(key) for record in records] for one in records for key in one}
+    assert corpus_of(write("a.parquet", parquet(columns))).digest == corpus_of(documents=records).digest
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_that_is_cut_off_is_refused(write, corpus_of, name):
+    for size in (9, len(FILES[name]) // 2, len(FILES[name]) - 1):
+        with pytest.raises(InputError, match=f"{name}.*cut off"):
+            corpus_of(write(name, FILES[name][:size]))
+
+
+def not_utf8():
+    return pa.array([b"a"] * 69 + [b"caf\xe9"]).view(pa.string())
+
+
+def flipped(content):
+    return content.replace(b"needle", b"noodle", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[{"text": "a"}, {"text": null}]', ", record 2: 'text' should be text, got null"),
+        ("a.json", b'[{"text": "a"}, "b"]', ", record 2: should be a JSON object, got 'b'"),
+        ("a.json", b'[{"text": "a"}, {"text": "caf\xe9"}]', ", record 2: the byte 0xe9 is not UTF-8"),
+        ("a.json", b'[{"text": "a"}, {"text": "\\ud83d"}]', ", record 2: 'text' has the lone surrogate"),
+        ("a.json", b'[{"text": "a"} {"text": "b"}]', ", record 1: not valid JSON: a comma or ] should follow"),
+        ("a.json", b'[{"text": "a"},]', ", record 2: not valid JSON: Expecting value"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', ", record 1: not valid JSON: more follows the array"),
+        ("a.json", b"[" * 200_000, ", record 1: the JSON is nested too deeply"),
+        ("a.json", b" [ ] ", ": the array is empty"),
+        ("a.json", ARRAY.decode().encode("utf-16"), ", line 1: the byte 0xff is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{"text": 1}'), ", line 2: 'text' should be text, got 1"),
+        ("a.jsonl.gz", flipped(gzip.compress(b'{"text": "needle"}\n', 0)), ".* damaged or not gzip: CRC"),
+        ("a.jsonl.zst", LINES, ": the file is cut off, damaged or not zstd"),
+        ("a.jsonl.zst", zstd(b""), ": the file is empty"),
+        ("a.gz", gzip.compress(LINES), ": its name does not tell its format"),
+        ("a.parquet", parquet([{"body": "a", "prompt": "b"}]), ": the table has none .* columns are 'body', 'prompt'"),
+        ("a.parquet", parquet({"text": ["a"] * 99 + [None]}, row_group_size=70), ", record 100: .* got null"),
+        ("a.parquet", parquet({"text": [1.5]}), ", record 1: 'text' should be text, got 1.5"),
+        ("a.parquet", parquet({"text": not_utf8()}), ", record 70: the byte 0xe9 is not UTF-8"),
+        ("a.parquet", parquet({"text": pa.array([], pa.string())}), ": the table has no rows"),
+        (
+            "a.parquet",
+            flipped(parquet({"text": ["needle"]}, compression=None, write_page_checksum=True)),
+            ": cut off, damaged or not Parquet",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named(tmp_path, write, corpus_of, name, content, message):
+    with pytest.raises(InputError, match=name + message):
+        corpus_of(write(name, content))
+    assert not list(tmp_path.glob("cache/*/"))
+
+
+LETTERS = 'a é🙂\\"\n[]{},'
+VALUES = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | st.text(LETTERS), st.lists, max_leaves=4)
+
+
+@settings(max_examples=30)
+@given(
+    records=st.lists(st.dictionaries(st.text(LETTERS), VALUES, max_size=2), min_size=1, max_size=4),
+    window=st.integers(1, 30),
+    indent=st.none() | st.just(1),
+)
+def test_an_array_reads_the_same_wherever_its_reads_end(records, window, indent):
+    def read(content):
+        return [fields for _, fields in read_json(io.BufferedReader(io.BytesIO(content)), "text")]
+
+    content = json.dumps(records, indent=indent, ensure_ascii=window % 2).encode()
+    with mock.patch("hotspa_jax.data.json_files._READ", window):
+        assert read(content) == records
+        with pytest.raises(BadPart):
+            read(content[: max(len(content) - window, 1)])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.json.zst", "a.txt.zst"])
+def test_a_huge_record_is_refused_without_unpacking_it_all(write, corpus_of, name):
+    pack = gzip.compress if name.endswith("gz") else zstd
+    start = b'[{"text": "' if ".json." in name else b'{"text": "'
+    path = write(name, pack(start) + pack(b"a" * 2**20) * 4096)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=f"{name}.* is past the limit of 64 MiB"):
+            corpus_of(path)
+        assert tracemalloc.get_traced_memory()[1] < 4 * MAX_RECORD_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_huge_record_in_a_table_is_refused(write, corpus_of, monkeypatch, rows):
+    monkeypatch.setattr("hotspa_jax.data.parquet.MAX_RECORD_BYTES", 1000)
+    if rows == 1:  # the footer is enough
+        monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
+    path = write("a.parquet", parquet({"text": ["a"] * (rows - 1) + ["a" * 2000]}))
+    with pytest.raises(InputError, match=f"a.parquet, record {rows}: the record is past the limit"):
+        corpus_of(path)
