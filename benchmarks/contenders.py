@@ -15,13 +15,13 @@ from hotspa_jax.config import BucketConfig, DataConfig, OptimizerConfig
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import open_corpus
 from hotspa_jax.meshes.strategy import resolve_buckets
-from hotspa_jax.model.decoder import random_weights, weight_specs
+from hotspa_jax.model.decoder import random_weights
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.step.feed import Work
+from hotspa_jax.run.peers import exchange
+from hotspa_jax.step.feed import Work, prepare
 from hotspa_jax.step.hot import DTYPES, HotStep
 from hotspa_jax.step.memory import find_peaks
-from hotspa_jax.step.optimizer import build_optimizer
-from hotspa_jax.step.update import Update
+from hotspa_jax.step.optimizer import build_update
 
 CONTEXT = rig.MODEL["max_position_embeddings"]
 MODEL = resolve_architecture(rig.MODEL)
@@ -48,9 +48,8 @@ class Ours:
 
     def __init__(self, buckets: Buckets, dispatch: str = "by_cost") -> None:
         resolved = resolve_buckets([BucketConfig(**bucket) for bucket in buckets], rig.PROCESSES, MODEL)
-        self.hot = HotStep(MODEL, DTYPES["fp32"], "portable", resolved, DATA, jax.devices(), HOSTS)
-        optimizer = build_optimizer(OPTIMIZER, 1, weight_specs(MODEL))
-        self.update, self.dispatch = Update(optimizer, OPTIMIZER.clip_norm, self.hot.home, self.hot.mesh), dispatch
+        self.hot = HotStep(MODEL, DTYPES["fp32"], "portable", resolved, DATA, jax.devices(), HOSTS, exchange)
+        self.update, self.dispatch = build_update(OPTIMIZER, 1, self.hot), dispatch
         self.update.compile()
         self.hot.compile()
         self.peak_bytes = find_peaks(self.hot, self.update).overall
@@ -64,7 +63,7 @@ class Ours:
         """In training, a thread does this during the step before."""
         unused: Any = {"tokenizer": "bytes", "cache_dir": None, "console": Console()}
         corpus = open_corpus(DATA, vocab_size=MODEL.vocab_size, max_len=CONTEXT, documents=documents, **unused)
-        return self.hot.prepare(Batch(np.arange(len(documents)), 0), corpus, self.dispatch)
+        return prepare(Batch(np.arange(len(documents)), 0), corpus, self.dispatch, self.hot.costs, self.hot.programs)
 
     def step(self, work: Work, *watch: Any) -> float:
         sums = self.hot(self.state.weights, work.calls, *watch)

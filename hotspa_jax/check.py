@@ -14,15 +14,14 @@ from hotspa_jax.config import Config
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.absent import GPUS, absent_gpus
 from hotspa_jax.meshes.devices import GPU_MEMORY_FRACTION
+from hotspa_jax.meshes.route import HOME
 from hotspa_jax.meshes.strategy import resolve_buckets
-from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.pallas.support import kernel_for
 from hotspa_jax.reshard.audit import find_collectives
-from hotspa_jax.step.hot import DTYPES, HOME, HotStep, remedies
-from hotspa_jax.step.memory import find_peaks
-from hotspa_jax.step.optimizer import build_optimizer
-from hotspa_jax.step.update import Update
+from hotspa_jax.step.hot import DTYPES, HotStep
+from hotspa_jax.step.memory import find_peaks, remedies
+from hotspa_jax.step.optimizer import build_update
 
 GPUS_PER_HOST = 8
 
@@ -39,8 +38,7 @@ def check(config: Config, gpu: str, gpus: int, hosts: int | None = None) -> dict
     kernel = kernel_for(config.attention, GPUS[gpu].capability, dtype, model.head_size)
 
     hot = HotStep(model, dtype, kernel, buckets, config.data, devices, tuple(n * hosts // gpus for n in range(gpus)))
-    optimizer = build_optimizer(config.optimizer, config.steps or 1, weight_specs(model))
-    update = Update(optimizer, config.optimizer.clip_norm, hot.home, hot.mesh)
+    update = build_update(config.optimizer, config.steps or 1, hot)
     hot.compile()
     update.compile()
 

@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 from ruamel.yaml import YAML, YAMLError
@@ -21,10 +22,11 @@ from hotspa_jax.run.settings import WatchConfig
 from hotspa_jax.schema import BadKey, Folder, Length, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Overrides = Iterable[str] | Mapping[str, Any] | None
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "adamw8bit"] = "adamw"
     lr: NonNegativeFloat = 3e-4
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
@@ -68,6 +70,17 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 3
 
 
+class EvalConfig(Section):
+    files: tuple[str, ...] = ()  # with none, nothing is evaluated
+    every: PositiveInt = 100
+    max_documents: PositiveInt | None = None
+
+    @field_validator("files", mode="before")
+    @classmethod
+    def _one_file_is_a_list(cls, files: Any) -> Any:
+        return [files] if isinstance(files, str) else files or ()
+
+
 class ProfileConfig(Section):
     trace_steps: tuple[PositiveInt, ...] = ()
     memory_steps: tuple[PositiveInt, ...] = ()
@@ -78,7 +91,7 @@ class Config(Section):
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    precision: Literal["fp32", "bf16"] = "bf16"
+    precision: Literal["fp32", "bf16", "fp16"] = "bf16"
     cpu_devices: Annotated[int, Field(ge=1, le=256)] | None = None
     attention: Literal["auto", "portable", "triton", "mosaic"] = "auto"
     dispatch: Literal["by_length", "by_cost"] = "by_cost"
@@ -87,6 +100,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
     checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     watch: WatchConfig = WatchConfig()
     compile_cache: Folder | None = None
@@ -113,7 +127,7 @@ class Config(Section):
         return self
 
 
-def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] | None = None) -> Config:
+def load_config(path: str | Path, overrides: Overrides = None) -> Config:
     """Read a YAML config. Overrides are `dotted.key=yaml` strings, or a mapping of dotted keys to values."""
     try:
         values = _parse_yaml(Path(path).read_bytes(), str(path))
@@ -121,12 +135,20 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] |
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config holds keys and values, but this file holds {values!r:.60}")
+    return _parse(values, overrides, str(path))
+
+
+def with_overrides(config: Config, overrides: Overrides, where: str) -> Config:
+    return _parse(config.model_dump(mode="json", exclude_unset=True), overrides, where)
+
+
+def _parse(values: Any, overrides: Overrides, where: str) -> Config:
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides or ())
     for key, value in pairs:
         values = _override(values, key.split("."), _paths_as_text(value), key)
-    return Config.parse(values, str(path))
+    return Config.parse(values, where)
 
 
 def _paths_as_text(value: Any) -> Any:

@@ -10,32 +10,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from hotspa_jax.config import Config
 from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.evaluation import HeldOut, describe
 from hotspa_jax.meshes.devices import configure_backend, job_devices
 from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
-from hotspa_jax.model.decoder import Decoder, assemble, random_weights, weight_specs
+from hotspa_jax.model.decoder import Decoder, assemble, random_weights
 from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.pallas.kernels import choose_kernel
 from hotspa_jax.reshard import reshard
-from hotspa_jax.run.attention import agree_on_kernel
+from hotspa_jax.run.attention import kernel_of_job
 from hotspa_jax.run.compiles import record_compiles
 from hotspa_jax.run.display import RunConsole, progress, route_table
 from hotspa_jax.run.lifecycle import Run
 from hotspa_jax.run.metrics import Metrics
 from hotspa_jax.run.observe import memory_pool, profiled, usage
-from hotspa_jax.run.peers import require_same, together
+from hotspa_jax.run.peers import exchange, require_same, together
 from hotspa_jax.run.resume import count_steps
 from hotspa_jax.run.stop import stop_requests
-from hotspa_jax.step.feed import Work
+from hotspa_jax.step.feed import Work, prepare
 from hotspa_jax.step.hot import DTYPES, HotStep
 from hotspa_jax.step.memory import find_peaks, refuse_what_cannot_fit
-from hotspa_jax.step.optimizer import build_optimizer
-from hotspa_jax.step.update import TrainState, Update
+from hotspa_jax.step.optimizer import build_update
+from hotspa_jax.step.scaling import LossScale
+from hotspa_jax.step.update import TrainState
 
 log = logging.getLogger("hotspa_jax")
 
@@ -43,8 +45,8 @@ log = logging.getLogger("hotspa_jax")
 class Trainer:
     """Trains the model of `config`, running each bucket of every batch under that bucket's strategy.
 
-    `optimizer` replaces the config's. It sees a flat dictionary of weights, the layers' stacked on a leading
-    axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
+    `optimizer` replaces the config's. It sees a flat dictionary of the trained weights, the layers' stacked on a
+    leading axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
     `data.files`: strings, sequences of token ids, or records as in JSON Lines.
 
     If `output_dir` holds a checkpoint, the run resumes from it.
@@ -57,7 +59,7 @@ class Trainer:
         documents: Iterable[Any] | None = None,
     ) -> None:
         # Check everything before anything compiles, the cheapest first.
-        self.config = config
+        self.config, self._optimizer = config, optimizer
         configure_backend(config.cpu_devices)
         self._run = Run(config)
         with together():
@@ -71,22 +73,22 @@ class Trainer:
                 *(config.max_len, model.context),
             )
 
-        with jax.set_mesh(None), self._run.opening(model, documents is None) as stored:  # the caller's mesh is not ours
-            local = next(device for device in self._devices if device.process_index == jax.process_index())
-            case = local, DTYPES[config.precision], model.num_attention_heads, model.kv_heads, model.head_size
-            self._kernel = agree_on_kernel(config.attention, lambda name: choose_kernel(name, *case))
+        with _own_settings(), self._run.opening(model, documents is None) as stored:
+            self._kernel = kernel_of_job(config.attention, self._devices, DTYPES[config.precision], model)
             with together():
                 source = config.model.get("from_pretrained")
                 pretrained = Pretrained(source, model) if source and not stored else None
                 self._corpus = corpus_for(config, model.vocab_size, self._console, documents)
             self._run.check_corpus(self._corpus.digest)
+            self._held_out = HeldOut(config, model.vocab_size, self._console) if config.eval.files else None
             self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
             self.steps_done, self._position = (stored.step, stored.position) if stored else (0, 0)
             self.steps = count_steps(config, self._batches, stored)
 
-            clips = optimizer is None or "clip_norm" in config.optimizer.model_fields_set
-            self._clip_norm = config.optimizer.clip_norm if clips else None
-            self._optimizer = optimizer or build_optimizer(config.optimizer, self.steps, weight_specs(model))
+            self._scale = None
+            if config.precision == "fp16":
+                kept = stored and stored.loss_scale
+                self._scale = LossScale(**kept) if kept else LossScale.first(config.max_len)
             self._plan(buckets)
             self._state = self._run.begin(self._update.like) or self._first_state(pretrained)
 
@@ -98,6 +100,8 @@ class Trainer:
             return
         with self._run.attended(), stop_requests() as told_to_stop:
             self._describe()
+            if self._held_out and not self.steps_done:
+                self._console.print(f"held out before training: {describe(self.evaluate())}")
             with progress(self._console, self.steps) as show:
                 while self.steps_done < self.steps:
                     show(self.step())
@@ -108,39 +112,35 @@ class Trainer:
             self._console.print(f"stopped and saved at step {self.steps_done} of {self.steps}; run again to resume")
 
     def step(self) -> Metrics:
-        """Train on the next batch, log it, checkpoint if one is due, and return what `metrics.jsonl` records."""
-        start = time.perf_counter()
+        """Train on the next batch, evaluate and checkpoint if they are due, and return what `metrics.jsonl` records."""
         self._run.hold()
-        with record_compiles() as compiles, jax.set_mesh(None):
-            if not self._compiled:
-                self._compile()
-            with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as watch:
-                sums = self._hot(self._state.weights, work.calls, watch)
-                self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets)
-                self.steps_done, self._position = self.steps_done + 1, work.end
-                loss, grad_norm, applied = (x.item() for x in jax.device_get(outcome))  # the step's one wait
-        seconds = time.perf_counter() - start
-        metrics = {
-            "step": self.steps_done,
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "skipped": not applied,
-            "seconds": seconds,
-            "compiles": len(compiles),
-            "state_bytes": sums.state_bytes,
-            **usage(self._devices, work.flops, seconds),
-            **work.metrics(),
-        }
-        self._run.log(metrics)  # first, so that no checkpoint is ever ahead of the log
-        if self.steps_done % self.config.checkpoint.every == 0 or self.steps_done == self.steps:
+        scale = self._scale
+        metrics = self._train()
+        try:
+            if self._held_out and self._is_due(self.config.eval.every):
+                score = self.evaluate()
+                metrics |= {f"eval_{name}": score[name] for name in ("loss", "perplexity", "targets")}
+        finally:  # the update is made, whatever happens now; and no checkpoint is ever ahead of the log
+            self._run.log(metrics, scale)
+        if self._is_due(self.config.checkpoint.every):
             self.save(wait=False)
         if self.steps_done == self.steps:
             self.close()
         return metrics
 
+    def evaluate(self, documents: Iterable[Any] | None = None) -> dict[str, Any]:
+        """The `loss`, `perplexity`, `targets` and `documents` of `eval.files`, or of these. Training is unaffected."""
+        held_out = self._held_out if documents is None else None
+        held_out = held_out or HeldOut(self.config, self._architecture.vocab_size, self._console, documents)
+        with _own_settings():
+            if not self._hot.forwards:
+                with self._run.caching():
+                    self._hot.compile(training=False, evaluation=True)
+            return held_out.score(self._hot, self._state.weights)
+
     def save(self, wait: bool = True) -> None:
         """Checkpoint the current step, unless it has a checkpoint. Without `wait`, it is written in the background."""
-        self._run.save(self._state, self.steps_done, self.steps, self._position)
+        self._run.save(self._state, self.steps_done, self.steps, self._position, self._scale)
         if wait:
             self._run.wait()
 
@@ -154,7 +154,7 @@ class Trainer:
     @property
     def model(self) -> Decoder:
         """The Flax model with a sharded copy of the current fp32 weights, which later steps leave alone."""
-        with jax.set_mesh(None):
+        with _own_settings():
             return assemble(self._architecture, jax.tree.map(jnp.copy, self._state.weights))
 
     def set_buckets(self, buckets: Sequence[Mapping[str, Any]]) -> None:
@@ -165,19 +165,49 @@ class Trainer:
         require_same({"buckets": config.model_dump(mode="json")["buckets"]})
         self.config = self._run.config = config
         self._stream.close()
-        with jax.set_mesh(None):
+        with _own_settings():
             self._plan(resolved)
         self._state = reshard(self._state, self._update.shardings, donate=True)
 
+    def _train(self) -> Metrics:
+        start, scale = time.perf_counter(), self._scale.value if self._scale else None
+        with record_compiles() as compiles, _own_settings():
+            if not self._compiled:
+                self._compile()
+            with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as watch:
+                sums = self._hot(self._state.weights, work.calls, watch, scale)
+                self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets, scale)
+                self.steps_done, self._position = self.steps_done + 1, work.end
+                loss, grad_norm, applied, lr = jax.tree.map(np.ndarray.item, jax.device_get(outcome))  # the one wait
+        seconds = time.perf_counter() - start
+        if self._scale:
+            self._scale = self._scale.after(loss, grad_norm, applied)
+        return {
+            "step": self.steps_done,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            **{name: value for name, value in (("lr", lr), ("loss_scale", scale)) if value is not None},
+            "skipped": not applied,
+            "seconds": seconds,
+            "compiles": len(compiles),
+            "state_bytes": sums.state_bytes,
+            **usage(self._devices, work.flops, seconds),
+            **watch.with_times(work.metrics()),
+        }
+
+    def _is_due(self, every: int) -> bool:
+        return self.steps_done % every == 0 or self.steps_done == self.steps
+
     def _plan(self, buckets: Sequence[Bucket]) -> None:
-        dtype, data = DTYPES[self.config.precision], self.config.data
-        self._hot = HotStep(self._architecture, dtype, self._kernel, buckets, data, self._devices, self._hosts)
-        self._update = Update(self._optimizer, self._clip_norm, self._hot.home, self._hot.mesh)
+        computing = self._architecture, DTYPES[self.config.precision], self._kernel
+        self._hot = HotStep(*computing, buckets, self.config.data, self._devices, self._hosts, exchange)
+        self._update = build_update(self.config.optimizer, self.steps, self._hot, self._optimizer)
         self._compiled = False
         self._open_stream()
 
     def _open_stream(self) -> None:
-        feed = functools.partial(self._hot.prepare, corpus=self._corpus, policy=self.config.dispatch)
+        hot, policy = self._hot, self.config.dispatch
+        feed = functools.partial(prepare, corpus=self._corpus, policy=policy, costs=hot.costs, programs=hot.programs)
         self._stream = self._batches.stream(self._position, feed)
 
     @contextlib.contextmanager
@@ -195,24 +225,36 @@ class Trainer:
     def _compile(self) -> None:
         with self._run.caching():
             self._update.compile()
-            self._hot.compile()
+            self._hot.compile(evaluation=self._held_out is not None)
         if pool := memory_pool(self._devices):
             refuse_what_cannot_fit(find_peaks(self._hot, self._update), pool)
         self._compiled = True
 
     def _first_state(self, pretrained: Pretrained | None) -> TrainState:
         home: Any = self._update.shardings.weights
+        seed = self.config.seed
         initial = jax.jit(random_weights, static_argnums=0, out_shardings=home)
         with self._run.caching():
-            weights = pretrained.load(home) if pretrained else initial(self._architecture, self.config.seed)
+            weights = pretrained.load(home, seed) if pretrained else initial(self._architecture, seed)
             return self._update.start(weights)
 
     def _describe(self) -> None:
-        weights = sum(math.prod(weight.shape) for weight in self._state.weights.values())
+        sizes = {name: math.prod(weight.shape) for name, weight in self._state.weights.items()}
+        total, trained = sum(sizes.values()), sum(sizes[name] for name in self._update.trained)
+        weights = f"{total:,} weights" + f", {trained:,} trained" * (trained < total)
         devices = f"{len(self._devices)} x {self._devices[0].device_kind}"
-        self._console.print(f"model    {weights:,} weights, {self.config.precision}, {self._kernel} attention")
+        self._console.print(f"model    {weights}, {self.config.precision}, {self._kernel} attention")
         self._console.print(f"data     {self._corpus.summary}")
+        if self._held_out:
+            self._console.print(f"held out {self._held_out.corpus.summary}")
         self._console.print(f"devices  {devices} on {max(self._hosts) + 1} host{'s' * any(self._hosts)}")
         if self.steps_done:
             self._console.print(f"resumes  after step {self.steps_done}")
         self._console.print(route_table(self._hot.route))
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The caller's mesh and 64-bit types are not ours."""
+    with jax.set_mesh(None), jax.enable_x64(False):
+        yield

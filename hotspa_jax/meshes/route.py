@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hotspa_jax.reshard.transfers import Hosts, count_lacking
 
 BETWEEN_HOSTS = 8  # what a byte between hosts costs, in bytes inside one: about NVLink over InfiniBand
 FP32 = np.dtype(np.float32)
+HOME = None  # in place of a bucket, at either end of a switch
 
 Moves = dict[tuple[str, str], Move]  # by ("weight" or "gradient", the weight's name)
 
@@ -28,6 +30,11 @@ class Route:
     home: Placement  # master weights are split inside this placement's boxes
     stops: Mapping[Bucket, Placement]  # in the order that they run
 
+    @property
+    def trained(self) -> dict[str, WeightSpec]:
+        """The weights that have gradients."""
+        return {name: weight for name, weight in self.weights.items() if weight.trained}
+
     def enter(self, first: Placement) -> Moves:
         return {
             ("weight", name): Move(home_layout(w, self.home), working_layout(w, first), self.dtype, cast_from=FP32)
@@ -39,20 +46,21 @@ class Route:
         for name, weight in self.weights.items():
             layouts = working_layout(weight, here), working_layout(weight, there)
             moves["weight", name] = Move(*layouts, self.dtype)
-            moves["gradient", name] = Move(*layouts, FP32, summed=True)
+            if weight.trained:
+                moves["gradient", name] = Move(*layouts, FP32, summed=True)
         return moves
 
     def reduce(self, last: Placement) -> Moves:
         """The step's one reduction, into one holder of each box of the home layout."""
         return {
             ("gradient", name): Move(working_layout(w, last), home.without_copies(), FP32, summed=True)
-            for name, w in self.weights.items()
+            for name, w in self.trained.items()
             for home in [home_layout(w, self.home)]
         }
 
     def spread(self) -> Moves:
         """Gradients to the other holders, for the weights that some factor could not split."""
-        homes = {name: home_layout(weight, self.home) for name, weight in self.weights.items()}
+        homes = {name: home_layout(weight, self.home) for name, weight in self.trained.items()}
         return {("gradient", name): Move(home.without_copies(), home, FP32) for name, home in homes.items()}
 
     def plans(self) -> list[Plan]:
@@ -64,8 +72,14 @@ class Route:
         return [Plan.of(leg, self.hosts) for leg in moves]
 
 
-def choose_route(weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Sequence[Bucket], hosts: Hosts) -> Route:
-    """The cheapest route for a step in which no bucket is empty."""
+def choose_route(
+    weights: Mapping[str, WeightSpec],
+    dtype: np.dtype,
+    buckets: Sequence[Bucket],
+    hosts: Hosts,
+    costs: "Costs | None" = None,
+) -> Route:
+    """The cheapest route for a step in which no bucket is empty. Several choices may share their `costs`."""
     factors = device_factors(hosts)
     # Buckets that differ only in recompute or rows share a placement, and so switch for free.
     alike: dict[tuple[Placement, ...], list[Bucket]] = {}
@@ -75,7 +89,7 @@ def choose_route(weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Se
     fewest = min(bucket.strategy.pp for bucket in buckets)
     wide = [[dataclasses.replace(p, end_stages=p.size(p.pp) // fewest) for p in options] for options in alike]
 
-    costs = Costs(weights, dtype, hosts)
+    costs = costs or Costs(weights, dtype, hosts)
     routes = (route for options in (list(alike), wide) for route in _best_for_each_home(options, costs))
     _, home, path = min(routes, key=lambda route: route[0])
     groups = list(alike.values())
@@ -83,35 +97,61 @@ def choose_route(weights: Mapping[str, WeightSpec], dtype: np.dtype, buckets: Se
     return Route(weights, dtype, hosts, home, stops)
 
 
+class Traffic(NamedTuple):
+    """Bytes over all devices."""
+
+    received: int
+    crossing: int  # between hosts
+
+    @classmethod
+    def sum(cls, parts: Iterable[tuple[int, int]]) -> "Traffic":
+        return cls(*map(sum, zip((0, 0), *parts, strict=True)))
+
+    @property
+    def weighted(self) -> int:
+        return self.received + (BETWEEN_HOSTS - 1) * self.crossing
+
+
 class Costs:
-    """Bytes over all devices, weighted by link. They count what is lacking, which is what the planner moves."""
+    """Bytes, weighted by link. They count what is lacking, which is what the planner moves."""
 
     def __init__(self, weights: Mapping[str, WeightSpec], dtype: np.dtype, hosts: Hosts) -> None:
         counts = Counter(weights.values())
 
         @functools.cache
-        def copy(source: Layout, target: Layout) -> int:
-            crossing = count_lacking(source, target, hosts) if any(hosts) else 0
-            return count_lacking(source, target) + (BETWEEN_HOSTS - 1) * crossing
+        def lacking(source: Layout, target: Layout) -> tuple[int, int]:
+            return count_lacking(source, target), count_lacking(source, target, hosts) if any(hosts) else 0
 
-        @functools.cache
-        def elements(here: Placement, there: Placement, from_home: bool = False) -> int:
-            origin = home_layout if from_home else working_layout
-            return sum(n * copy(origin(w, here), working_layout(w, there)) for w, n in counts.items())
+        def copy(origin: Callable[..., Layout], here: Placement, there: Placement, gradient: bool) -> Traffic:
+            """Summing a gradient from there to here moves the elements that copying it from here to there does."""
+            itemsize, parts = (FP32 if gradient else dtype).itemsize, []
+            for weight, n in counts.items():
+                if weight.trained or not gradient:
+                    received, crossing = lacking(origin(weight, here), working_layout(weight, there))
+                    parts.append((n * itemsize * received, n * itemsize * crossing))
+            return Traffic.sum(parts)
 
-        self._elements, self._itemsize = elements, dtype.itemsize
+        self._enter = functools.cache(lambda home, first: copy(home_layout, home, first, False))
+        self._reduce = functools.cache(lambda last, home: copy(home_layout, home, last, True))
+        self._switch = functools.cache(
+            lambda a, b: Traffic.sum([copy(working_layout, a, b, False), copy(working_layout, b, a, True)])
+        )
 
     def enter(self, home: Placement, first: Placement) -> int:
-        return self._itemsize * self._elements(home, first, True)
+        return self._enter(home, first).weighted
 
     def switch(self, here: Placement, there: Placement) -> int:
-        return self._itemsize * self._elements(here, there) + FP32.itemsize * self._elements(there, here)
+        return self._switch(here, there).weighted
 
     def reduce(self, last: Placement, home: Placement) -> int:
-        return FP32.itemsize * self._elements(home, last, True)
+        return self._reduce(last, home).weighted
+
+    def traffic(self, home: Placement, stops: Sequence[Placement]) -> Traffic:
+        switches = map(self._switch, stops, stops[1:])
+        return Traffic.sum([self._enter(home, stops[0]), *switches, self._reduce(stops[-1], home)])
 
     def total(self, home: Placement, stops: Sequence[Placement]) -> int:
-        return self.enter(home, stops[0]) + sum(map(self.switch, stops, stops[1:])) + self.reduce(stops[-1], home)
+        return self.traffic(home, stops).weighted
 
 
 _Path = tuple[tuple[int, Placement], ...]  # each stop as its strategy's number and its placement

@@ -1,9 +1,20 @@
 """One attention kernel for the whole job: with two, its processes would run different programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
 
 from hotspa_jax.errors import InputError
+from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.pallas.kernels import choose_kernel
 from hotspa_jax.run import peers
+
+
+def kernel_of_job(name: str, devices: Sequence[jax.Device], dtype: np.dtype, model: Architecture) -> str:
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    case = local, dtype, model.num_attention_heads, model.kv_heads, model.head_size
+    return agree_on_kernel(name, lambda name: choose_kernel(name, *case))
 
 
 def agree_on_kernel(name: str, choose: Callable[[str], str]) -> str:

@@ -29,6 +29,7 @@ class Record:
     config: dict[str, Any]
     architecture: dict[str, Any]
     arrays: dict[str, str]
+    loss_scale: dict[str, Any] | None = None  # in fp16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _inspect(path: Path, step: int) -> tuple[Record | None, str | None]:
             if (found := _measure(path / name)) != files[name]:
                 cut = found[0] != files[name][0]
                 return None, f"{name} has {found[0]:,} bytes, not {files[name][0]:,}" if cut else f"{name} has changed"
-        return Record(**{field.name: manifest[field.name] for field in dataclasses.fields(Record)}), None
+        return Record(**{f.name: manifest[f.name] for f in dataclasses.fields(Record) if f.name in manifest}), None
     except InputError:
         raise
     except OSError as error:

@@ -1,6 +1,7 @@
 """A job's hold on its run folder, from the checks at the start to the last checkpoint."""
 
 import contextlib
+import dataclasses
 import logging
 import shutil
 from collections.abc import Iterator
@@ -16,9 +17,11 @@ from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.run import arrays, compiles, peers, resume
 from hotspa_jax.run.checkpoints import Checkpoint, Checkpoints, Record
+from hotspa_jax.run.dashboards import Dashboards
 from hotspa_jax.run.folder import MARKER, FolderLock
 from hotspa_jax.run.metrics import Metrics, MetricsLog
 from hotspa_jax.run.saving import FINISHES_AT_EXIT, Save, finish_saves
+from hotspa_jax.step.scaling import LossScale
 
 log = logging.getLogger("hotspa_jax")
 POLL_SECONDS = 0.5  # for news of a save that failed on another process
@@ -44,6 +47,8 @@ class Run:
             compiles.disable_cache()  # only process 0 would find its entries, and the job would hang
         else:  # only process 0 writes entries, so the others must read its folder
             peers.require_same({"compile_cache": self._cache if jax.config.jax_enable_compilation_cache else None})
+        with peers.together():
+            self._dashboards = Dashboards(config, self._leads)
 
     @contextlib.contextmanager
     def opening(self, architecture: Architecture, reads_files: bool) -> Iterator[Record | None]:
@@ -110,34 +115,38 @@ class Run:
             self._attended = False
             self.release()
 
-    def log(self, metrics: Metrics) -> None:
-        """Record a step. Raises a RunError if a save has failed or the run has diverged."""
+    def log(self, metrics: Metrics, scale: LossScale | None) -> None:
+        """Record a step that ran under `scale`. Raises a RunError if a save has failed or the run has diverged."""
         with peers.together():
             if self._leads:
                 self._log.write(metrics)
+                self._dashboards.write(metrics)
         self._check_save(0)
         if not metrics["skipped"]:
             self._skipped = 0
+            return
+        if scale and scale.is_to_blame(metrics["loss"], metrics["grad_norm"]):  # no sign of divergence
+            log.warning("step %d made no update: fp16 overflowed, so the loss scale is halved", metrics["step"])
             return
         cause = "its gradient is not finite" if metrics["targets"] else "its batch has no target"
         log.warning("step %d made no update: %s", metrics["step"], cause)
         self._skipped += bool(metrics["targets"])
         if self._skipped >= self.config.optimizer.max_skipped:
             self.wait()
+            remedy = ", or use precision bf16, which has the range of fp32" * bool(scale)
             raise RunError(
                 f"stopped at step {metrics['step']}: the gradient was not finite in {self._skipped} steps in a row "
-                "(optimizer.max_skipped); check the weights and the data, or lower optimizer.lr"
+                f"(optimizer.max_skipped); check the weights and the data, or lower optimizer.lr{remedy}"
             )
 
-    def save(self, state: Any, step: int, steps: int, position: int) -> None:
+    def save(self, state: Any, step: int, steps: int, position: int, scale: LossScale | None) -> None:
         """Start a checkpoint, unless this step has one. An earlier save ends first."""
         self.wait()
         if step == self._saved:
             return
         self.hold()
-        record = Record(
-            step, steps, position, self._digest, self._settings(), self._architecture, arrays.describe(state)
-        )
+        settings = self._settings(), self._architecture, arrays.describe(state)
+        record = Record(step, steps, position, self._digest, *settings, dataclasses.asdict(scale) if scale else None)
 
         def before_commit(lock: FolderLock | None = self._lock) -> None:  # so the save holds the folder too
             self._log.sync()
@@ -155,6 +164,7 @@ class Run:
         if self._held:
             self._left = self._log.stamp()
             self._let_go()
+        self._dashboards.close()
 
     def hold(self) -> None:
         """Take the folder back after `release`."""

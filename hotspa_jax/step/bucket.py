@@ -1,4 +1,4 @@
-"""One bucket's program: it runs rows under the bucket's strategy and adds to the gradient."""
+"""One bucket's program: it runs rows under the bucket's strategy and adds to the loss and the gradient."""
 
 import dataclasses
 import functools
@@ -17,13 +17,13 @@ from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.layouts import working_layout
 from hotspa_jax.meshes.placement import Placement, axis_names
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.context import Context, trading_axes
+from hotspa_jax.model.context import Context, split_context
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
 from hotspa_jax.model.parallel import Parallel
 from hotspa_jax.reshard.buffers import abstract_buffers
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.step.pipeline import run_rows
-from hotspa_jax.step.stage import Stage
+from hotspa_jax.step.stage import Stage, TrainingStage
 
 # A flag that XLA_FLAGS names is left to it.
 GPU_OPTIONS: dict[str, Any] = {
@@ -51,6 +51,7 @@ class BucketProgram:
     mesh: Mesh
     gloo_hosts: Hosts | None  # each device's host, where the devices are CPUs
     capacity: int  # rows a replica can take in one call; how many it does take is a run-time value
+    trains: bool = True  # or runs forward only, with an empty gradient
 
     @property
     def rows_like(self) -> jax.ShapeDtypeStruct:
@@ -78,25 +79,31 @@ class BucketProgram:
         )
 
     def trace(self) -> jax.stages.Traced:
-        """`(weights, gradient, loss, rows, counts) -> (gradient, loss)`, the first three as buffers."""
+        """`(weights, gradient, loss, rows, counts, scale) -> (gradient, loss)`, the first three as buffers.
+
+        `scale` is None except where the program trains in fp16.
+        """
         own = P(self.mesh.axis_names)
         run = jax.shard_map(
             self._run,
             mesh=self.mesh,
-            in_specs=(own, own, own, self._by_replica, P()),
+            in_specs=(own, own, own, self._by_replica, P(), P()),
             out_specs=own,
             check_vma=False,
         )
         jitted = jax.jit(run, donate_argnums=(1, 2), out_shardings=NamedSharding(self.mesh, own))
+        scaled = self.trains and self.dtype == np.float16
+        scale = jax.ShapeDtypeStruct((), np.float32, sharding=NamedSharding(self.mesh, P())) if scaled else None
         # fp32 means fp32: a GPU would otherwise multiply in TF32.
         with jax.default_matmul_precision("highest" if self.dtype == np.float32 else "default"):
-            return jitted.trace(self._buffers(self.dtype), *self._sums_like, self.rows_like, self.counts_like)
+            return jitted.trace(self._buffers(self.dtype), *self._sums_like, self.rows_like, self.counts_like, scale)
 
     def compile(self) -> jax.stages.Compiled:
         device = self.mesh.devices.flat[0]
         overridden = os.environ.get("XLA_FLAGS", "")
         options = {name: value for name, value in GPU_OPTIONS.items() if name not in overridden}
-        with jax.default_device(device):  # kernels are lowered for the default device's architecture
+        # Kernels are lowered for the default device's architecture. This may run in a thread, with the caller's x64.
+        with jax.default_device(device), jax.enable_x64(False):
             return self.trace().lower().compile(options if device.platform == "gpu" else None)
 
     def trace_zeros(self) -> jax.stages.Traced:
@@ -105,15 +112,15 @@ class BucketProgram:
         return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like), out_shardings=own).trace()
 
     def _run(
-        self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array
+        self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array, scale: Array | None
     ) -> tuple[Weights, Array]:
         model, strategy, placement = self.model, self.bucket.strategy, self.placement
         group = functools.partial(Group.of, placement=placement, hosts=self.gloo_hosts)
-        heads = model.num_attention_heads // strategy.tp, max(model.kv_heads // strategy.tp, 1)
-        trading = trading_axes([placement.factors[axis] for axis in placement.cp], *heads)
+        trading = split_context(model, strategy.tp, [placement.factors[axis] for axis in placement.cp]).trading_axes
         context = Context(group(placement.cp[:trading]), group(placement.cp[trading:]))
         parallel = Parallel(self.kernel, group(placement.tp), context)
-        stage = Stage(model, strategy, parallel, group(placement.fsdp), group(placement.pp).rank, weights, rows[0])
+        parts = model, strategy, parallel, group(placement.fsdp), group(placement.pp).rank, weights, rows[0]
+        stage = TrainingStage(*parts, scale=scale) if self.trains else Stage(*parts)
         state = run_rows(stage, placement, counts[group(placement.replicas).rank], counts.max(), gradient, loss)
         return state.gradient, state.loss
 
@@ -123,7 +130,9 @@ class BucketProgram:
 
     @property
     def _sums_like(self) -> tuple[Mapping[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
-        return self._buffers(np.dtype(np.float32)), abstract_buffers((1,), np.float32, self.mesh)
+        specs, buffers = weight_specs(self.model), self._buffers(np.dtype(np.float32))
+        gradient = {name: like for name, like in buffers.items() if self.trains and specs[name].trained}
+        return gradient, abstract_buffers((1,), np.float32, self.mesh)
 
     def _buffers(self, dtype: np.dtype) -> dict[str, jax.ShapeDtypeStruct]:
         return {

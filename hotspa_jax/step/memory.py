@@ -1,14 +1,19 @@
-"""A step's peak memory on a device, read from its compiled programs."""
+"""A step's peak memory on a device, read from its compiled programs, and what to say when it is too much."""
 
+import contextlib
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from hotspa_jax.errors import RunError
+from hotspa_jax.meshes.route import HOME
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.step.hot import HOME, HotStep, out_of_memory
 from hotspa_jax.step.update import Update
+
+if TYPE_CHECKING:
+    from hotspa_jax.step.hot import HotStep
 
 
 class Peaks(NamedTuple):
@@ -24,10 +29,10 @@ class Peaks(NamedTuple):
         return max(*self.buckets.values(), self.switches, self.update)
 
 
-def find_peaks(hot: HotStep, update: Update) -> Peaks:
+def find_peaks(hot: "HotStep", update: Update) -> Peaks:
     """Both must have been compiled."""
-    leaves = jax.tree.leaves(update.like)
-    resident = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+    resident = _on_a_device(update.like)
+    frozen = _on_a_device([like for name, like in hot.home.items() if name not in update.trained])
     buckets = {bucket: resident + _held(program) for bucket, program in hot.steps.items()}
     # Where the first strategy works on the master weights as they lie, it has no copy of its own.
     first = next(iter(buckets))
@@ -36,7 +41,7 @@ def find_peaks(hot: HotStep, update: Update) -> Peaks:
         switch.peak_bytes(frees_sources=here is not HOME or there is HOME)
         for (here, there), switch in hot.switches.items()
     )
-    return Peaks(resident, buckets, resident + switches, _held(update.program))
+    return Peaks(resident, buckets, resident + switches, frozen + _held(update.program))
 
 
 def refuse_what_cannot_fit(peaks: Peaks, pool: int) -> None:
@@ -48,6 +53,34 @@ def refuse_what_cannot_fit(peaks: Peaks, pool: int) -> None:
             f"the switches and the update need {peaks.overall / 2**30:.1f} GiB on a device that offers "
             f"{pool / 2**30:.1f}; move devices from dp to fsdp, tp or pp in the bucket with the most replicas"
         )
+
+
+def remedies(bucket: Bucket) -> str:
+    """What would make a bucket need less memory."""
+    strategy = bucket.strategy
+    more = {"none": "set remat to selective or full", "selective": "set remat to full"}.get(strategy.remat)
+    options = [more] if more else []
+    options += ["lower row_tokens"] * (bucket.row_tokens >= 2 * bucket.max_len)
+    options += ["move devices from dp to fsdp, tp, cp or pp" if strategy.dp > 1 else "use more devices"]
+    return ", ".join([*options, "or lower max_len"])
+
+
+def out_of_memory(bucket: Bucket, problem: str) -> RunError:
+    return RunError(f"the bucket of max_len {bucket.max_len} ({bucket.strategy}) {problem}; {remedies(bucket)}")
+
+
+@contextlib.contextmanager
+def blaming(bucket: Bucket) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise out_of_memory(bucket, f"ran out of memory ({str(error).splitlines()[0]})") from error
+
+
+def _on_a_device(like: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(like))
 
 
 def _held(program: jax.stages.Compiled) -> int:

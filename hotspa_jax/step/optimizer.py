@@ -1,14 +1,15 @@
-"""The config's optimizer as an Optax transformation."""
+"""The config's optimizer as an Optax transformation, and the update that applies it or the caller's own."""
 
 import math
-from collections.abc import Mapping
 
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from hotspa_jax.config import OptimizerConfig
-from hotspa_jax.meshes.layouts import WeightSpec
+from hotspa_jax.step.adam8 import scale_by_adam8
+from hotspa_jax.step.hot import HotStep
+from hotspa_jax.step.update import Update
 
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -24,10 +25,19 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return schedule
 
 
-def build_optimizer(
-    config: OptimizerConfig, steps: int, weights: Mapping[str, WeightSpec]
-) -> optax.GradientTransformation:
+def build_update(
+    config: OptimizerConfig, steps: int, hot: HotStep, own: optax.GradientTransformation | None = None
+) -> Update:
+    trained = hot.route.trained
+    if own is not None:
+        clip_norm = config.clip_norm if "clip_norm" in config.model_fields_set else None
+        return Update(own, clip_norm, hot.home, trained)
     # Norm scales and biases are the vectors, whether stacked over layers or not.
-    decays = {name: sum(axis != "layers" for axis in weight.axes) > 1 for name, weight in weights.items()}
-    b1, b2 = config.betas
-    return optax.adamw(learning_rate(config, steps), b1, b2, config.eps, weight_decay=config.weight_decay, mask=decays)
+    decays = {name: sum(axis != "layers" for axis in weight.axes) > 1 for name, weight in trained.items()}
+    adam, rate = (*config.betas, config.eps), learning_rate(config, steps)
+    adamw = optax.chain(
+        scale_by_adam8(*adam, hot.home) if config.name == "adamw8bit" else optax.scale_by_adam(*adam),
+        optax.add_decayed_weights(config.weight_decay, decays),
+        optax.scale_by_learning_rate(rate),
+    )
+    return Update(adamw, config.clip_norm, hot.home, trained, rate=lambda state: rate(state[-1].count))

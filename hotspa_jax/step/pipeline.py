@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from hotspa_jax.meshes.placement import Placement, axis_names
+from hotspa_jax.meshes.timetable import BACKWARD, FORWARD, IDLE, forward_timetable, timetable
 from hotspa_jax.model.decoder import Weights
-from hotspa_jax.step.stage import Pass, Stage, State, when
-from hotspa_jax.step.timetable import BACKWARD, FORWARD, IDLE, timetable
+from hotspa_jax.step.stage import Pass, Stage, State, TrainingStage, when
 
 Inboxes = tuple[Array, Array]  # the input of the next forward pass, and of the next backward pass
 
@@ -22,11 +22,13 @@ def run_rows(
     if not placement.pp:
 
         def one_row(row: Array, state: State) -> State:
-            return stage.backward(Pass(row), stage.forward(Pass(row), state))
+            state = stage.forward(Pass(row), state)
+            return stage.backward(Pass(row), state) if isinstance(stage, TrainingStage) else state
 
         return lax.fori_loop(0, rows, one_row, stage.start(gradient, loss, slots=1))
 
-    table = timetable(placement.size(placement.pp), len(placement.chunks), len(stage.rows))
+    schedule = timetable if isinstance(stage, TrainingStage) else forward_timetable
+    table = schedule(placement.size(placement.pp), len(placement.chunks), len(stage.rows))
     deliveries = [functools.partial(_deliver, placement, links) for links in table.links]
 
     def tick(now: Array, carry: tuple[State, Inboxes]) -> tuple[State, Inboxes]:
@@ -35,10 +37,11 @@ def run_rows(
         direction, work = jnp.where(row < rows, direction, IDLE), Pass(row, chunk, slot)
         state = state._replace(x=jnp.where(direction == FORWARD, activation, cotangent))
         state = when(direction == FORWARD, functools.partial(stage.forward, work), state)
-        state = when(direction == BACKWARD, functools.partial(stage.backward, work), state)
-        cotangent = jnp.where((direction == FORWARD) & stage.is_last(work), state.x, cotangent)
+        if isinstance(stage, TrainingStage):
+            state = when(direction == BACKWARD, functools.partial(stage.backward, work), state)
+            cotangent = jnp.where((direction == FORWARD) & stage.is_last(work), state.x, cotangent)
         # Every device takes the same branch, for as many ticks: on CPUs a ppermute waits for all of them.
-        return state, lax.switch(now % 2, deliveries, state.x, (activation, cotangent))
+        return state, lax.switch(now % len(deliveries), deliveries, state.x, (activation, cotangent))
 
     state = stage.start(gradient, loss, table.slots)
     return lax.fori_loop(0, jnp.asarray(table.ticks)[most_rows], tick, (state, (state.x, state.x)))[0]

@@ -41,6 +41,11 @@ CHAINS = {
 }
 
 
+def chain_of(name):
+    devices, strategies = CHAINS[name]
+    return devices, [{"max_len": bound, **strategy} for bound, strategy in zip((16, 32, 64), strategies, strict=True)]
+
+
 def trainer_for(folder, devices, buckets, documents=DOCUMENTS, optimizer=None, **changes):
     """With plain descent at a rate of 1, a step subtracts exactly the gradient."""
     config = {
@@ -78,9 +83,11 @@ def each_document_alone(model, documents):
     return float(loss), weights_of(nnx.merge(graph, gradient))
 
 
-def assert_step_is_exact(trainer, documents):
+def assert_step_is_exact(trainer, documents, trained=""):
+    """`trained` is a part of the name of each weight that should change."""
     before = trainer.model
     loss, gradient = each_document_alone(before, documents)
+    gradient = {name: x * (trained in name) for name, x in gradient.items()}
     metrics = trainer.step()
     assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
     assert metrics["targets"] == sum(len(ids) - 1 for ids in documents)
@@ -97,11 +104,41 @@ def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
     monkeypatch.setattr(context, "STRIPE", 2)
     monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
-    devices, strategies = CHAINS[chain]
-    buckets = [{"max_len": bound, **strategy} for bound, strategy in zip((16, 32, 64), strategies, strict=True)]
     biases = dict.fromkeys(("attention_bias", "mlp_bias"), chain == "context and fsdp")
-    metrics = assert_step_is_exact(trainer_for(tmp_path, devices, buckets, model=AWKWARD | biases), DOCUMENTS)
+    metrics = assert_step_is_exact(trainer_for(tmp_path, *chain_of(chain), model=AWKWARD | biases), DOCUMENTS)
     assert [bucket["documents"] for bucket in metrics["buckets"]] == [14, 7, 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chain", CHAINS)
+def test_lora_trains_its_adapters_alone_and_evaluation_is_exact(chain, tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
+    monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
+    model = AWKWARD | {"lora": {"rank": 3}, "tie_word_embeddings": chain != "context and fsdp"}
+    trainer = trainer_for(tmp_path, *chain_of(chain), optimizer=optax.sgd(1.0, momentum=0.0), model=model)
+    trainer.step()  # until B has moved from zero, A has no gradient
+    assert trainer.evaluate(DOCUMENTS)["loss"] == pytest.approx(each_document_alone(trainer.model, DOCUMENTS)[0], 1e-5)
+    assert_step_is_exact(trainer, DOCUMENTS, trained="lora")
+
+    adapters = {name for name in trainer._state.weights if "lora" in name}
+    assert len(adapters) == 14 and set(trainer._state.optimizer[0].trace) == adapters
+    assert {
+        name for switch in trainer._hot.switches.values() for kind, name in switch.moves if kind == "gradient"
+    } == adapters
+    assert all(set(step.out_info[0]) == adapters for step in trainer._hot.steps.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_step_in_fp16_is_close_to_each_document_alone(chain, tmp_path):
+    trainer = trainer_for(tmp_path, *chain_of(chain), precision="fp16", model=AWKWARD | {"initializer_range": 0.1})
+    before = trainer.model
+    loss, gradient = each_document_alone(before, DOCUMENTS)
+    metrics = trainer.step()
+    assert (metrics["loss"], metrics["loss_scale"]) == (pytest.approx(loss, rel=1e-4), 256)
+    old, new = weights_of(before), weights_of(trainer.model)
+    for name, expected in gradient.items():
+        assert np.linalg.norm(old[name] - new[name] - expected) < 0.01 * np.linalg.norm(expected), name
 
 
 def test_empty_parts_add_nothing_and_new_buckets_change_nothing(tmp_path):
@@ -113,7 +150,8 @@ def test_empty_parts_add_nothing_and_new_buckets_change_nothing(tmp_path):
     assert metrics["padding"] == pytest.approx(1 - 5 / 128)
 
     trainer.set_buckets([{"max_len": 64, "tp": 2}])
-    assert assert_step_is_exact(trainer, documents)["buckets"] == [{"max_len": 64, "documents": 1, "rows": 1}]
+    [bucket] = assert_step_is_exact(trainer, documents)["buckets"]
+    assert (bucket["max_len"], bucket["documents"], bucket["rows"]) == (64, 1, 1)
 
 
 def test_random_weights_are_split_and_the_same_on_any_layout(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotspa_jax.step.timetable import BACKWARD, FORWARD, IDLE, timetable
+from hotspa_jax.meshes.timetable import BACKWARD, FORWARD, IDLE, forward_timetable, timetable
 
 
 @given(st.integers(2, 5), st.integers(1, 3), st.integers(0, 12))
@@ -29,6 +29,18 @@ def test_every_pass_finds_its_input_and_its_residuals(stages, chunks, rows):
         for sender, receiver, direction in table.links[tick % 2]:
             inboxes[receiver][direction] = made[sender]
     assert len(done) == 2 * rows * stages * chunks
+
+
+@given(st.integers(2, 5), st.integers(1, 3), st.integers(0, 12))
+def test_forward_passes_alone_find_their_inputs(stages, chunks, rows):
+    table, inboxes, done = forward_timetable(stages, chunks, 12), {}, set()
+    for passes in table.passes[: table.ticks[rows]].tolist():
+        made = {s: (row, chunk * stages + s) for s, (way, row, chunk, _) in enumerate(passes) if way and row < rows}
+        assert all(depth == 0 or inboxes[stage] == (row, depth - 1) for stage, (row, depth) in made.items())
+        inboxes = {receiver: made.get(sender) for sender, receiver, _ in table.links[0]}
+        done |= set(made.values())
+    assert len(done) == rows * stages * chunks
+    assert table.ticks[stages] == stages * chunks + stages - 1
 
 
 def test_rows_in_flight_do_not_grow_with_the_count_of_rows():

@@ -9,6 +9,8 @@ on a backward turn. Only those two wait for each other, so ticks need not be equ
 
 Interleaved 1F1B is Megatron's: rows go round the stages once for each chunk, as many together as there are
 stages. Even ticks run forward and pass down the ring; odd ticks run backward and pass up.
+
+With no backward passes, rows go round in the same order, and every tick runs forward.
 """
 
 import functools
@@ -26,7 +28,7 @@ class Timetable(NamedTuple):
     passes: np.ndarray  # [ticks, stages, 4]: the direction, row, chunk and slot
     ticks: np.ndarray  # [rows + 1]: how many ticks each count of rows takes
     slots: int  # the most chunks that any stage has in flight
-    links: tuple[tuple[tuple[int, int, int], ...], ...]  # after even and odd ticks: (sender, receiver, direction)
+    links: tuple[tuple[tuple[int, int, int], ...], ...]  # after each tick in turn: (sender, receiver, direction)
 
 
 @functools.cache
@@ -39,7 +41,7 @@ def timetable(stages: int, chunks: int, rows: int) -> Timetable:
         ]
         links = tuple(tuple(itertools.chain(*pairs)) for pairs in swaps)
     else:
-        turn = row // stages * stages * chunks + row % stages
+        turn = _turn(row, stages, chunks)
         forward = 2 * (turn + chunk * stages + stage)
         backward = 2 * (turn + (2 * chunks - chunk) * stages - 2 - stage) + 1
         rings = (1, FORWARD), (-1, BACKWARD)
@@ -57,3 +59,19 @@ def timetable(stages: int, chunks: int, rows: int) -> Timetable:
         passes[tick, stage] = np.column_stack([np.full_like(row, direction), row, chunk, slot])
     ticks = np.concatenate([[0], backward.reshape(rows, -1).max(axis=1) + 1]).astype(np.int32)
     return Timetable(passes, ticks, int(slot.max()) + 1, links)
+
+
+@functools.cache
+def forward_timetable(stages: int, chunks: int, rows: int) -> Timetable:
+    row, chunk, stage = np.indices((rows, chunks, stages)).reshape(3, -1)
+    tick = _turn(row, stages, chunks) + chunk * stages + stage
+    passes = np.zeros((tick.max() + 1, stages, 4), np.int32)
+    passes[tick, stage, :3] = np.column_stack([np.full_like(row, FORWARD), row, chunk])
+    ticks = np.concatenate([[0], tick.reshape(rows, -1).max(axis=1) + 1]).astype(np.int32)
+    ring = tuple((s, (s + 1) % stages, FORWARD) for s in range(stages - (chunks == 1)))
+    return Timetable(passes, ticks, 0, (ring,))
+
+
+def _turn(row: np.ndarray, stages: int, chunks: int) -> np.ndarray:
+    """How many forward passes the first stage starts before a row's first."""
+    return row // stages * stages * chunks + row % stages

@@ -1,0 +1,94 @@
+"""Held-out loss and perplexity: forward passes through the run's buckets, during training or from a checkpoint."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from hotspa_jax.config import Config, with_overrides
+from hotspa_jax.data.batches import Batch, Batches
+from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.errors import InputError
+from hotspa_jax.meshes.devices import configure_backend, job_devices
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.model.decoder import Weights
+from hotspa_jax.run import peers
+from hotspa_jax.run.attention import kernel_of_job
+from hotspa_jax.run.display import RunConsole
+from hotspa_jax.run.stored import StoredRun
+from hotspa_jax.step.feed import Work, prepare
+from hotspa_jax.step.hot import DTYPES, HotStep
+
+
+class HeldOut:
+    """The documents of `eval.files`, or the caller's own, read as the training data is. Every process makes one."""
+
+    def __init__(
+        self, config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None
+    ) -> None:
+        if documents is None and not config.eval.files:
+            raise InputError("eval.files: is required; list the held-out files, as in eval.files=held-out.jsonl")
+        self._data = config.data.model_copy(update={"files": config.eval.files, "shuffle": False})
+        self._dispatch = config.dispatch
+        with peers.together():
+            try:
+                self.corpus = corpus_for(config.model_copy(update={"data": self._data}), vocab_size, console, documents)
+            except InputError as error:
+                raise InputError(str(error).replace("data.files", "eval.files")) from None
+        peers.require_same({"the digest of the held-out data": self.corpus.digest})
+        total = len(self.corpus.lengths)
+        count = min(config.eval.max_documents or total, total)
+        self._numbers = np.arange(count) * total // count  # evenly spaced, so that every file has its share
+
+    def score(self, hot: HotStep, weights: Weights) -> dict[str, Any]:
+        def feed(batch: Batch) -> Work:
+            batch = Batch(self._numbers[batch.numbers], batch.end)
+            return prepare(batch, self.corpus, self._dispatch, hot.costs, hot.programs)
+
+        batches = Batches(self.corpus.lengths[self._numbers], self._data, seed=0, epochs=1)
+        total, targets = 0.0, 0
+        with contextlib.closing(batches.stream(0, feed)) as stream:
+            for work in stream:
+                total, targets = total + hot.loss(weights, work.calls), targets + work.targets
+        loss = total / targets if targets else math.nan
+        with np.errstate(over="ignore"):
+            return {
+                "loss": loss,
+                "perplexity": float(np.exp(loss)),
+                "targets": targets,
+                "documents": len(self._numbers),
+            }
+
+
+def describe(score: dict[str, Any]) -> str:
+    return "loss {loss:.4f}, perplexity {perplexity:,.2f}, on {targets:,} targets in {documents:,} documents".format(
+        **score
+    )
+
+
+def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
+    """The score of a run's newest checkpoint. Nothing is locked or written in its folder, so it may be training."""
+    configure_backend(None)  # to join the job; only the checkpoint can say which devices it takes
+    run = StoredRun(folder)
+    config, model = with_overrides(run.config, overrides, f"the config of {run.folder}"), run.architecture
+    for key, before, now in peers.differences(run.config.model, config.model):
+        if key != "from_pretrained":  # which says where the tokenizer is
+            raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
+    peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision"}))
+    configure_backend(config.cpu_devices)
+    devices, hosts = job_devices(config.cpu_devices)
+    buckets, dtype = resolve_buckets(config.buckets, len(devices), model), DTYPES[config.precision]
+    kernel = kernel_of_job(config.attention, devices, dtype, model)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = config.data.model_copy(update={"cache_dir": config.data.cache_dir or Path(scratch)})
+        held_out = HeldOut(config.model_copy(update={"data": data}), model.vocab_size, RunConsole(quiet=True))
+        hot = HotStep(model, dtype, kernel, buckets, config.data, devices, hosts, peers.exchange)
+        with peers.together():
+            weights = run.weights(hot.home)
+        hot.compile(training=False, evaluation=True)
+        return {"step": run.step, **held_out.score(hot, weights), "data": held_out.corpus.summary}

@@ -1,0 +1,150 @@
+"""Adam with each moment in 8 bits, block by block (after Dettmers et al., 2022).
+
+A block is 32 neighbours along a weight's last axis, whatever devices they lie on, so the state depends on no layout.
+It stores the power of two above its largest magnitude, and each element a code for `that * (code / top) ** power`.
+A power of two seldom changes, where the largest value itself would have every element rounded anew at every step.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+BLOCK = 32
+MANTISSA = 23  # bits of fp32
+GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio: any run of its multiples is spread evenly
+
+
+class Code(NamedTuple):
+    dtype: Any
+    power: int  # spends codes on small values, as floating point does
+    least: int  # the code of the smallest value that is not 0
+
+    def level(self, code: Array) -> Array:
+        return jnp.sign(code) * (jnp.abs(code) / jnp.iinfo(self.dtype).max) ** self.power
+
+
+# The second moment divides, so it never rounds to 0.
+FIRST, SECOND = Code(jnp.int8, power=4, least=0), Code(jnp.uint8, power=6, least=1)
+
+
+class Quantized(NamedTuple):
+    codes: Array  # the weight's shape
+    exponents: Array  # [..., blocks], as fp32 stores them
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The blocks of one weight in the home layout."""
+
+    weight: jax.ShapeDtypeStruct
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        """A value for each block: split as the weight is, but whole along an axis that is split inside blocks."""
+        *leading, last = self._spec
+        sharding = NamedSharding(self.weight.sharding.mesh, P(*leading, None if self._sharers else last))
+        shape = *self.weight.shape[:-1], -(-self.weight.shape[-1] // BLOCK)
+        return jax.ShapeDtypeStruct(shape, jnp.uint8, sharding=sharding)
+
+    def encode(self, x: Array, code: Code, dither: Array) -> Quantized:
+        """Rounds up for as large a share of dithers in [0, 1) as keeps the mean, so that no slow change is lost."""
+
+        def local(x: Array, dither: Array) -> Quantized:
+            size = jnp.abs(x)
+            exponents = jnp.minimum((self._largest(size).view(jnp.uint32) >> MANTISSA) + 1, 254).astype(jnp.uint8)
+            share = size / self._ranges(exponents)
+            top = jnp.iinfo(code.dtype).max
+            below = jnp.minimum(jnp.floor(top * share ** (1 / code.power)), top - 1)
+            low, high = code.level(below), code.level(below + 1)
+            codes = jnp.maximum(below + (share > low + dither * (high - low)), code.least)
+            return Quantized((jnp.sign(x) * codes).astype(code.dtype), exponents)
+
+        return self._on_each_device(local, (self._spec, P()), self._specs)(x, dither)
+
+    def decode(self, stored: Quantized, code: Code) -> Array:
+        def local(stored: Quantized) -> Array:
+            return code.level(stored.codes.astype(jnp.float32)) * self._ranges(stored.exponents)
+
+        return self._on_each_device(local, (self._specs,), self._spec)(stored)
+
+    def _largest(self, size: Array) -> Array:
+        """[..., own] -> [..., blocks]. Devices that share a block exchange only its largest value."""
+        start, own = self._start, size.shape[-1]
+        leading, spanned = size.shape[:-1], -(-own // BLOCK) + bool(self._sharers)
+        padded = lax.dynamic_update_slice_in_dim(jnp.zeros((*leading, spanned * BLOCK)), size, start % BLOCK, -1)
+        largest = padded.reshape(*leading, spanned, BLOCK).max(axis=-1)
+        if not self._sharers:
+            return largest
+        blocks = self.like.shape[-1]
+        every = lax.dynamic_update_slice_in_dim(jnp.zeros((*leading, blocks + 1)), largest, start // BLOCK, -1)
+        return lax.pmax(every[..., :blocks], self._sharers)
+
+    def _ranges(self, exponents: Array) -> Array:
+        """[..., blocks] -> [..., own]"""
+        ranges = (exponents.astype(jnp.uint32) << MANTISSA).view(jnp.float32)
+        return lax.dynamic_slice_in_dim(jnp.repeat(ranges, BLOCK, -1), self._start, self._own, -1)
+
+    def _on_each_device(self, local: Any, in_specs: Any, out_specs: Any) -> Any:
+        mesh = self.weight.sharding.mesh
+        return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    @property
+    def _spec(self) -> P:
+        return self.weight.sharding.spec
+
+    @property
+    def _specs(self) -> Any:
+        return Quantized(*(like.sharding.spec for like in (self.weight, self.like)))
+
+    @property
+    def _own(self) -> int:
+        """How much of the last axis a device has."""
+        return self.weight.sharding.shard_shape(self.weight.shape)[-1]
+
+    @property
+    def _sharers(self) -> Any:
+        """The mesh axes that split the last axis, if they do so inside blocks."""
+        return self._spec[-1] if self._own % BLOCK else None
+
+    @property
+    def _start(self) -> Array | int:
+        """Where this device's part starts among the blocks that it keeps."""
+        return lax.axis_index(self._sharers) * self._own if self._sharers else 0
+
+
+def scale_by_adam8(
+    b1: float, b2: float, eps: float, home: Mapping[str, jax.ShapeDtypeStruct]
+) -> optax.GradientTransformation:
+    """`optax.scale_by_adam`, whose step is in fp32, with its moments rounded after it."""
+    adam, blocks = optax.scale_by_adam(b1, b2, eps), {name: Blocks(weight) for name, weight in home.items()}
+
+    def encode(state: Any) -> Any:
+        dither = (state.count.astype(jnp.uint32) * jnp.uint32(GOLDEN) >> 8) / 2**24
+        return state._replace(
+            mu={name: blocks[name].encode(x, FIRST, dither) for name, x in state.mu.items()},
+            nu={name: blocks[name].encode(x, SECOND, dither) for name, x in state.nu.items()},
+        )
+
+    def init(weights: Any) -> Any:
+        def zeros(code: Code) -> dict[str, Quantized]:
+            return {
+                name: Quantized(jnp.zeros(x.shape, code.dtype), jnp.zeros(blocks[name].like.shape, jnp.uint8))
+                for name, x in weights.items()
+            }
+
+        return adam.init({})._replace(mu=zeros(FIRST), nu=zeros(SECOND))
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        mu = {name: blocks[name].decode(x, FIRST) for name, x in state.mu.items()}
+        nu = {name: blocks[name].decode(x, SECOND) for name, x in state.nu.items()}
+        changes, state = adam.update(gradient, state._replace(mu=mu, nu=nu))
+        return changes, encode(state)
+
+    return optax.GradientTransformation(init, update)
