@@ -11,12 +11,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 from ruamel.yaml import YAML, YAMLError
 
-from hotspa_jax.data.settings import DataConfig
+from hotspa_jax.data.settings import DataConfig, Files, weight_of
 from hotspa_jax.errors import InputError
 from hotspa_jax.run.settings import WatchConfig
 from hotspa_jax.schema import BadKey, Folder, Length, Section
@@ -71,14 +70,15 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
-    files: tuple[str, ...] = ()  # with none, nothing is evaluated
+    files: Files = ()  # with none, nothing is evaluated
     every: PositiveInt = 100
     max_documents: PositiveInt | None = None
 
-    @field_validator("files", mode="before")
-    @classmethod
-    def _one_file_is_a_list(cls, files: Any) -> Any:
-        return [files] if isinstance(files, str) else files or ()
+    @model_validator(mode="after")
+    def _no_mixture(self) -> Self:
+        if any(map(weight_of, self.files)):
+            raise BadKey("files", "takes no weights, because each held-out document counts once")
+        return self
 
 
 class ProfileConfig(Section):

@@ -1,7 +1,6 @@
 """Held-out loss and perplexity: forward passes through the run's buckets, during training or from a checkpoint."""
 
 import contextlib
-import math
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,14 +35,15 @@ class HeldOut:
         self._data = config.data.model_copy(update={"files": config.eval.files, "shuffle": False})
         self._dispatch = config.dispatch
         with peers.together():
-            try:
-                self.corpus = corpus_for(config.model_copy(update={"data": self._data}), vocab_size, console, documents)
-            except InputError as error:
-                raise InputError(str(error).replace("data.files", "eval.files")) from None
+            held_out = config.model_copy(update={"data": self._data})
+            self.corpus = corpus_for(held_out, vocab_size, console, documents, key="eval.files")
         peers.require_same({"the digest of the held-out data": self.corpus.digest})
         total = len(self.corpus.lengths)
         count = min(config.eval.max_documents or total, total)
         self._numbers = np.arange(count) * total // count  # evenly spaced, so that every file has its share
+        if not self.corpus.targets[self._numbers].any():
+            where = "eval.files" if documents is None else "documents"
+            raise InputError(f"{where}: the held-out documents have no token to predict ({self.corpus.summary})")
 
     def score(self, hot: HotStep, weights: Weights) -> dict[str, Any]:
         def feed(batch: Batch) -> Work:
@@ -55,7 +55,7 @@ class HeldOut:
         with contextlib.closing(batches.stream(0, feed)) as stream:
             for work in stream:
                 total, targets = total + hot.loss(weights, work.calls), targets + work.targets
-        loss = total / targets if targets else math.nan
+        loss = total / targets
         with np.errstate(over="ignore"):
             return {
                 "loss": loss,

@@ -47,7 +47,7 @@ class Trainer:
 
     `optimizer` replaces the config's. It sees a flat dictionary of the trained weights, the layers' stacked on a
     leading axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
-    `data.files`: strings, sequences of token ids, or records as in JSON Lines.
+    `data.files`: strings, sequences of token ids, or records as in JSON Lines, chats too.
 
     If `output_dir` holds a checkpoint, the run resumes from it.
     """
@@ -81,7 +81,8 @@ class Trainer:
                 self._corpus = corpus_for(config, model.vocab_size, self._console, documents)
             self._run.check_corpus(self._corpus.digest)
             self._held_out = HeldOut(config, model.vocab_size, self._console) if config.eval.files else None
-            self._batches = Batches(self._corpus.lengths, config.data, seed=config.seed, epochs=config.epochs)
+            lengths, mixture = self._corpus.lengths, self._corpus.mixture
+            self._batches = Batches(lengths, config.data, seed=config.seed, epochs=config.epochs, mixture=mixture)
             self.steps_done, self._position = (stored.step, stored.position) if stored else (0, 0)
             self.steps = count_steps(config, self._batches, stored)
 

@@ -56,6 +56,7 @@ def test_the_command_reads_a_run_that_is_training_under_other_buckets(stored, he
     [
         ([], "eval.files: is required"),
         (["eval.files=nowhere.jsonl"], "eval.files: "),
+        (["eval.files={path: a.jsonl, weight: 2}"], "eval.files: takes no weights"),
         (["eval.every=0"], "eval.every: should be greater than 0"),
         (["model.hidden_size=16"], "model.hidden_size: is 8 in the checkpoint"),
     ],
