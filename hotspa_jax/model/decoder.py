@@ -24,7 +24,7 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 class Architecture(Section, abc.ABC):
     """A model's settings, named as in a Hugging Face config.json."""
 
-    transformers_class: ClassVar[str | None] = None  # that loads an export
+    transformers_class: ClassVar[str | None] = None  # the one that loads an export, if not NameForCausalLM
     spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # each an older name of a field, and the field
     unused_tensors: ClassVar[tuple[str, ...]] = ("inv_freq",)  # how the names of a checkpoint's buffers end
 
@@ -62,6 +62,16 @@ class Architecture(Section, abc.ABC):
         if not name.startswith("layers."):
             return [self.stored_name(name)]
         return [self.stored_name(name.replace(".", f".{n}.", 1)) for n in range(self.num_hidden_layers)]
+
+    def transformers_config(self) -> dict[str, Any]:
+        """The config.json of an export, in the spellings that Transformers 4 and 5 both read."""
+        fields = self.model_dump(mode="json", exclude={"lora"}, exclude_none=True)
+        fields |= {old: fields[field] for old, field in self.spellings}
+        if self.partial_rotary_factor == 1 == type(self).model_fields["partial_rotary_factor"].default:
+            del fields["partial_rotary_factor"]
+        if self.rope_scaling:
+            fields["rope_scaling"] = self.rope_scaling.transformers_config(self.max_position_embeddings)
+        return {"architectures": [self.transformers_class or f"{type(self).__name__}ForCausalLM"], **fields}
 
     @property
     def kv_heads(self) -> int:

@@ -1,7 +1,7 @@
 """Llama: pre-norm layers of grouped-query attention and a gated MLP. Names follow Hugging Face's."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,12 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
+from hotspa_jax.errors import InputError
 from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.model.parallel import Linear, Row, contract, expand, keep
 
 
 class Llama(Architecture):
-    transformers_class = "LlamaForCausalLM"
-
     model_type: Literal["llama", "mistral"] = "llama"  # Mistral is Llama with a sliding window
     hidden_act: Literal["silu"] = "silu"
     partial_rotary_factor: Literal[1] = 1
@@ -28,6 +27,18 @@ class Llama(Architecture):
 
     def final_norm(self) -> nnx.Module:
         return RMSNorm(self)
+
+    def transformers_config(self) -> dict[str, Any]:
+        """In Transformers only Mistral has a window, and only Llama has biases."""
+        fields, biases = super().transformers_config(), self.attention_bias or self.mlp_bias
+        if self.model_type not in ("llama", "mistral"):  # a subclass's
+            return fields
+        if self.sliding_window and biases:
+            raise InputError("Transformers has no Llama with both sliding_window and biases, so it cannot be exported")
+        if self.sliding_window or (self.model_type == "mistral" and not biases):  # its defaults are Mistral 7B's
+            fields |= {"architectures": ["MistralForCausalLM"], "sliding_window": self.sliding_window}
+            return fields | {"model_type": "mistral", "num_key_value_heads": self.kv_heads}
+        return fields | {"model_type": "llama"}
 
 
 class Layer(nnx.Module):
@@ -75,9 +86,10 @@ class MLP(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, config: Llama) -> None:
+    def __init__(self, config: Llama, axis: tuple[str, int] | None = None) -> None:
+        name, size = axis or ("embed", config.hidden_size)
         self.eps = config.rms_norm_eps
-        self.weight = nnx.Param(jnp.ones(config.hidden_size), axes=("embed",))
+        self.weight = nnx.Param(jnp.ones(size), axes=(name,))
 
     def __call__(self, x: Array) -> Array:
         wide = x.astype(jnp.float32)

@@ -86,8 +86,11 @@ class Linear(nnx.Module):
 def expand(x: Array, row: Row, *linears: Linear) -> list[Array]:
     """x: [tokens/tp, hidden] -> [tokens, target/tp] for each of `linears`, in one matrix product."""
     x, weights = row.parallel.shards.gather(x), [linear.weight[...] for linear in linears]
-    fused = jnp.einsum("th,oh->to", x, jnp.concatenate(weights))
-    parts = jnp.split(fused, list(itertools.accumulate(map(len, weights[:-1]))), axis=1)
+    if len(x) == 1:  # in generation, joining the weights would cost more than the products
+        parts = [jnp.einsum("th,oh->to", x, weight) for weight in weights]
+    else:
+        fused = jnp.einsum("th,oh->to", x, jnp.concatenate(weights))
+        parts = jnp.split(fused, list(itertools.accumulate(map(len, weights[:-1]))), axis=1)
     return [linear.add_bias(linear.add_adapter(y, x)) for linear, y in zip(linears, parts, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """Rotary position embeddings, with linear, YaRN and Llama-3 scaling as Transformers defines them."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,12 @@ from jax import Array
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hotspa_jax.schema import BadKey, Section
+
+_OWN_FIELDS = {
+    "linear": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
+}
 
 
 class RopeScaling(Section):
@@ -31,6 +37,11 @@ class RopeScaling(Section):
         if self.high_freq_factor <= self.low_freq_factor:
             raise BadKey("high_freq_factor", f"{self.high_freq_factor} must be above low_freq_factor")
         return self
+
+    def transformers_config(self, context: int) -> dict[str, Any]:
+        fields = self.model_dump(include={"rope_type", "factor", *_OWN_FIELDS[self.rope_type]}, exclude_none=True)
+        original = {"original_max_position_embeddings": self.original_max_position_embeddings or context}
+        return fields if self.rope_type == "linear" else fields | original
 
     def slowed_share(self, frequencies: np.ndarray, theta: float, context: int) -> np.ndarray:
         """For each frequency, from 0 where it stays as it is to 1 where it is divided by `factor`."""

@@ -1,7 +1,7 @@
 """A run folder opened for reading. It takes no lock and writes nothing, so the run may be training."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,9 +9,11 @@ import jax
 import numpy as np
 
 from hotspa_jax.config import Config
+from hotspa_jax.data.tokenizer import TokenizerFiles, run_tokenizer
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.model.decoder import Weights, weight_specs
+from hotspa_jax.model.lora import FACTORS
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.run import peers
 from hotspa_jax.run.checkpoints import MANIFEST, Checkpoint, Checkpoints
@@ -40,6 +42,19 @@ class StoredRun:
         """As it was when the checkpoint was written, but with the folder where it is now."""
         return Config.parse(self.checkpoint.record.config | {"output_dir": self.folder}, str(self.checkpoint.path))
 
+    def tokenizer(self, name: str | None = None) -> TokenizerFiles | None:
+        """The run's tokenizer, or the one named. None for a run that was given token ids and has none."""
+        try:
+            files = TokenizerFiles(name) if name else run_tokenizer(self.folder, self.config)
+        except InputError as error:
+            hint = "" if name else "; that was the run's tokenizer, and --tokenizer says where it is now"
+            raise InputError(f"{error}{hint}") from None
+        if files.tokenizer and files.tokenizer.end < self.architecture.vocab_size:
+            return files
+        if name:
+            raise InputError(f"--tokenizer: {name} has no tokenizer for the model's {self.architecture.vocab_size} ids")
+        return None
+
     def like(self, names: Iterable[str], device: jax.Device) -> dict[str, jax.ShapeDtypeStruct]:
         """Descriptions of these weights, whole on one device."""
         specs, whole = weight_specs(self.architecture), jax.NamedSharding(factor_mesh([device], (1,)), jax.P())
@@ -48,6 +63,23 @@ class StoredRun:
     def weights(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
         """The weights that `like` names, in its shardings."""
         return self.reading(lambda checkpoint: checkpoint.read({"weights": dict(like)})["weights"])
+
+    def merged(self, checkpoint: Checkpoint, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        """The model's weights on the host, one at a time, with LoRA's adapters added in. Use it inside `reading`."""
+        specs, lora = weight_specs(self.architecture), self.architecture.lora
+        for name in (name for name in specs if not name.endswith(FACTORS)):
+            factors = [name.removesuffix("weight") + factor for factor in FACTORS]
+            like = self.like([name, *filter(specs.__contains__, factors)], jax.local_devices(backend="cpu")[0])
+            stored = jax.device_get(checkpoint.read({"weights": like})["weights"])
+            if lora and len(stored) > 1:
+                weight = np.empty(specs[name].shape, dtype)
+                for layer, (base, a, b) in enumerate(zip(*map(stored.get, like), strict=True)):
+                    weight[layer] = base + lora.scale * b @ a
+            else:
+                weight = stored[name].astype(dtype, copy=False)
+            del stored
+            yield name, weight
+            del weight
 
     def reading(self, read: Callable[[Checkpoint], T]) -> T:
         """`read(checkpoint)`. If the running job removes that checkpoint meanwhile, again with its newest."""

@@ -1,0 +1,103 @@
+import io
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from hotspa_jax.cli import main
+from hotspa_jax.commands.generate import _show
+from hotspa_jax.model import generation
+from hotspa_jax.model.decoder import assemble
+from hotspa_jax.model.generation import Generator, Sampler
+from hotspa_jax.run.compiles import record_compiles
+from tests.model.test_llama import load
+from tests.oracle import NEOX
+from tests.run import tiny
+
+
+def greedy(model, prompt, limit):
+    """Without a cache: the whole sequence again for each token."""
+    tokens, forward = list(prompt), jax.jit(lambda model, tokens: model(tokens))
+    while len(tokens) < len(prompt) + limit and (len(tokens) == len(prompt) or tokens[-1] != 255):
+        tokens.append(int(forward(model, np.pad(tokens, (0, 96 - len(tokens))))[len(tokens) - 1].argmax()))
+    return bytes(token for token in tokens[len(prompt) :] if token < 254).decode(errors="replace")
+
+
+def generate(capsys, folder, *arguments):
+    status = main(["generate", str(folder), *arguments])
+    captured = capsys.readouterr()
+    return captured.out if status == 0 else (status, captured.err)
+
+
+def test_the_cache_gives_the_whole_sequences_logits_and_compiles_once(monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 8)
+    config, weights = load(NEOX / "model")
+    generator, seen = Generator(config, jax.device_get(weights).items(), jax.devices("cpu")[:2]), []
+
+    def sample(logits):
+        seen.append(logits)
+        return int(logits.argmax())
+
+    prompt = list(range(3, 24))
+    tokens = prompt + list(generator(prompt, 6, sample))
+    # A prompt that leaves the last one's tokens partway, as a chat template may, and then one within it.
+    other = [*tokens[:23], 7, 8, 9]
+    with record_compiles() as compiles:
+        other += generator(other, 5, sample)
+        [_] = generator(other[:4], 1, sample)
+    assert not compiles
+    whole = assemble(config, weights)(np.array([tokens + [0] * 4, other]))
+    np.testing.assert_allclose(seen, [*whole[0, 20:26], *whole[1, 25:30], whole[1, 3]], atol=2e-5)
+
+
+def test_sampling_follows_the_tempered_softmax_of_the_top_k():
+    sample = Sampler(0.5, 3, np.random.default_rng(0))
+    counts = np.bincount([sample(np.log([1, 0.9, 3, 2])) for _ in range(40_000)], minlength=4)
+    assert counts[1] == 0 and counts / 40_000 == pytest.approx(np.array([1, 0, 9, 4]) / 14, abs=0.01)
+
+
+def test_a_prompt_is_continued_greedily_or_by_seed(trained, capsys):
+    folder, model = trained
+    arguments = folder, "--prompt", "one", "--max-tokens", "30"
+    expected = greedy(model, [254, *b"one"], 30) + "\n"
+    assert generate(capsys, *arguments) == expected and len(expected) > 20
+    first, again, other = (generate(capsys, *arguments, "--seed", seed) for seed in "112")
+    assert first == again != other
+
+
+def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, monkeypatch, caplog):
+    folder, model = trained
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\nwhy\n" + "x" * 60))
+    shown = generate(capsys, folder, "--chat", "--prompt", "hi", "--max-tokens", "4")
+
+    def turn(text):
+        return [*f"user: {text}".encode(), 255, *b"assistant: "]
+
+    first = greedy(model, [254, *turn("hi")], 4)
+    second = greedy(model, [254, *turn("hi"), *first.encode(), 255, *turn("why")], 4)
+    assert shown == f"{first}\n{second}\n{greedy(model, [254, *turn('x' * 60)], 4)}\n"
+    assert caplog.text.count("forgetting its oldest turn") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give --prompt TEXT, or --chat"),
+        (["--prompt", "x" * 95], "the prompt has 96 tokens, but the model's context is 96"),
+        (["--prompt", "caf\udce9"], "the prompt is not UTF-8, at character 4"),
+    ],
+)
+def test_a_bad_prompt_is_refused(trained, capsys, arguments, message):
+    assert generate(capsys, trained[0], *arguments) == (2, f"error: {message}\n")
+
+
+def test_a_run_on_token_ids_asks_for_a_tokenizer(capsys):
+    status, message = generate(capsys, tiny.FORMAT1 / "run", "--prompt", "x")
+    assert status == 2 and "name one with --tokenizer" in message
+
+
+def test_a_terminal_is_sent_no_control_characters(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    _show(["a\x1b[2J", "\tb\r\n"])
+    assert capsys.readouterr().out == "a\ufffd[2J\tb\ufffd\n\n"
