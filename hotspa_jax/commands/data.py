@@ -1,4 +1,4 @@
-"""Build a config's token cache ahead of training, with no GPU."""
+"""Build a config's token cache ahead of training, with no GPU, and show its lengths."""
 
 import argparse
 
@@ -13,8 +13,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     from hotspa_jax.data.corpus import corpus_for
+    from hotspa_jax.data.tables import length_table, mixture_table
     from hotspa_jax.model.settings import resolve_architecture
     from hotspa_jax.run.display import RunConsole
 
     console = RunConsole()
-    console.print(corpus_for(config, resolve_architecture(config.model).vocab_size, console).summary)
+    corpus = corpus_for(config, resolve_architecture(config.model).vocab_size, console)
+    console.print(corpus.summary)
+    if corpus.parts:
+        console.print(mixture_table(corpus))
+    bounds = [] if isinstance(config.buckets, str) else [bucket.max_len for bucket in config.buckets]
+    console.print(length_table(corpus, bounds))

@@ -19,6 +19,11 @@ class Mixture:
         exact = [Fraction(str(weight)) for weight in weights]  # as typed, so that 0.7 : 0.3 is 7 : 3
         return cls(tuple(map(int, sizes)), tuple(weight / sum(exact) for weight in exact))
 
+    @property
+    def passes(self) -> list[float]:
+        """How often an epoch goes through each part."""
+        return [float(share * sum(self.sizes) / size) for size, share in zip(self.sizes, self.shares, strict=True)]
+
     def numbers(self, start: int, stop: int, seed: int | None) -> np.ndarray:
         """The documents at these positions. Without a seed, each part is in file order."""
         numbers = np.empty(stop - start, np.int64)
