@@ -107,7 +107,9 @@ def main() -> None:
         for path, megabytes in zip((small, large), options.megabytes, strict=True):
             alone(None, write_corpus, path, megabytes)  # a child's peak memory starts at its parent's
         jobs = {"small": (build, small), "large": (build, large), "tokenizer": (tokenize, large)}
-        turns = [{name: alone(options.threads, *job, folder) for name, job in jobs.items()} for _ in range(options.repeats)]
+        turns = [
+            {name: alone(options.threads, *job, folder) for name, job in jobs.items()} for _ in range(options.repeats)
+        ]
 
     for turn in turns:
         print(turn)

@@ -12,7 +12,7 @@ from hotspa_jax.data.store import Store
 from hotspa_jax.errors import InputError
 
 ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
-_BLOCK = 2**16  # records at a time
+_BLOCK = 2**14  # records at a time
 
 
 class Index:
@@ -67,7 +67,7 @@ class Index:
             chat, long = targets < lengths - 1, lengths > max_len
             split = long & ~chat & self._splits  # an answer without its question would teach the wrong thing
             cut = np.flatnonzero(long & chat)
-            for some in np.array_split(cut, len(cut) * max_len // 2**24 + 1):
+            for some in filter(len, np.array_split(cut, len(cut) * max_len // 2**24 + 1)):
                 targets[some] = [mask.sum() for mask in store.trained(starts[some] + 1, starts[some] + max_len)]
             pieces = np.where(split, -(-lengths // max_len), 1)
             owner = np.repeat(np.arange(lengths.size), pieces)

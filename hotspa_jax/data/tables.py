@@ -10,7 +10,7 @@ from rich.text import Text
 from hotspa_jax.data.corpus import Corpus
 
 _BLOCK = 2**20  # documents at a time
-_BAR = 24  # characters
+_BAR = 12  # characters
 
 
 def histogram(corpus: Corpus, edges: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +50,7 @@ def length_table(corpus: Corpus, bounds: Sequence[int]) -> Table:
 
 
 def mixture_table(corpus: Corpus) -> Table:
-    table = _table(Column("source", overflow="fold"), "documents", "tokens", "of draws", "of tokens", "passes an epoch")
+    table = _table(Column("source", overflow="fold"), "documents", "tokens", "of draws", "of tokens", "passes")
     shares, passes = corpus.mixture.shares, corpus.mixture.passes
     drawn = np.multiply([tokens for _, _, tokens in corpus.parts], passes)
     for n, (path, documents, tokens) in enumerate(corpus.parts):

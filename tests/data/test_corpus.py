@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from hotspa_jax.config import Config
+from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.errors import InputError
 
 DOCUMENTS = [[1, 2, 3, 4], list(range(10, 19)), [5], list(range(20, 28))]
@@ -87,3 +89,12 @@ def test_own_documents_take_the_place_of_files(tmp_path, corpus_of, tokens_of):
 def test_bad_own_documents_are_named(corpus_of, documents, message):
     with pytest.raises(InputError, match=message):
         corpus_of(documents=documents)
+
+
+def test_messages_name_the_key_that_lists_the_files(tmp_path, console):
+    data = {"files": "gone.jsonl", "batch_documents": 1}
+    config = Config.parse(
+        {"output_dir": tmp_path, "steps": 1, "model": {}, "data": data, "buckets": [{"max_len": 8}]}, ""
+    )
+    with pytest.raises(InputError, match=r"^eval.files: gone.jsonl does not exist"):
+        corpus_for(config, 256, console, key="eval.files")

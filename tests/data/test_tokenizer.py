@@ -1,5 +1,9 @@
+import shutil
+
 import pytest
 
+from hotspa_jax.config import Config
+from hotspa_jax.data.tokenizer import BYTES, TokenizerFiles, keep_tokenizer, run_tokenizer
 from hotspa_jax.errors import InputError
 
 VOCAB = {"<s>": 0, "</s>": 1, "a": 2, "b": 3, "Ġ": 4, "ab": 5, "Ġab": 6, "<|endoftext|>": 7}
@@ -103,3 +107,25 @@ def test_a_changed_tokenizer_is_noticed(folder, write, corpus_of, tokens_of):
 def test_a_broken_tokenizer_is_refused(folder, corpus_of, files, message):
     with pytest.raises(InputError, match=message):
         corpus_of(tokenizer=folder(**files), documents=["ab"])
+
+
+def test_a_stream_of_text_holds_back_half_a_character():
+    ids = [*"é🙂a".encode(), 255, 0xC3]
+    assert list(BYTES.stream(iter(ids), BYTES.prompt("ü" * 9))) == ["é", "🙂", "a", "\ufffd"]
+
+
+def test_the_saved_bytes_tokenizer_gives_the_same_ids(tmp_path, corpus_of):
+    TokenizerFiles("bytes").save(tmp_path)
+    chat = {"messages": [{"role": "user", "content": "é"}, {"role": "assistant", "content": " b\n"}]}
+    documents = ["".join(map(chr, range(400))) + "世🙂 <s>", chat]
+    assert corpus_of(documents=documents, tokenizer=tmp_path).digest == corpus_of(documents=documents).digest
+
+
+def test_a_run_keeps_its_tokenizer(tmp_path, folder):
+    name = folder(tokenizer_config=NAMES, generation_config={"eos_token_id": [7]})
+    data = {"tokenizer": str(name), "batch_documents": 1}
+    settings = {"output_dir": tmp_path, "steps": 1, "model": {}, "data": data, "buckets": [{"max_len": 8}]}
+    keep_tokenizer(config := Config.parse(settings, "test"))
+    shutil.rmtree(name)
+    files = run_tokenizer(tmp_path, config)
+    assert (files.tokenizer.prompt("<s>ab").tolist(), files.stop_ids) == ([0, 5], {1, 7})
