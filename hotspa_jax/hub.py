@@ -22,13 +22,16 @@ def find_file(source: str, name: str) -> Path | None:
         return Path(hf_hub_download(source, name))
     except errors.RemoteEntryNotFoundError:
         return None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)  # a mirror's bare answer
         cached = any(try_to_load_from_cache(source, known) for known in ("config.json", "tokenizer.json"))
         marked_absent = try_to_load_from_cache(source, name) is not None
-        if marked_absent or (cached and constants.HF_HUB_OFFLINE):
+        if status == 404 or marked_absent or (cached and constants.HF_HUB_OFFLINE):
             return None
         reason = "the hub cannot be reached and its cache has no such repository"
-        if cached:
+        if status:
+            reason = f"the hub answers {status} for its {name}"
+        elif cached:
             reason = (
                 f"the hub cannot be reached for its {name}; try again, or set HF_HUB_OFFLINE=1 to use only the cache"
             )

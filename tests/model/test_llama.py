@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -119,11 +120,18 @@ def test_the_hubs_cache_answers_offline(tmp_path, monkeypatch):
         load("someone/else")
 
     def dropped(*_):
-        raise LocalEntryNotFoundError("the connection dropped")
+        raise LocalEntryNotFoundError("no answer of the hub's own") from cause
+
+    cause = ConnectionError()
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", dropped)
     with pytest.raises(InputError, match=r"the hub cannot be reached for its tokenizer\.json"):
+        find_file("someone/tiny", "tokenizer.json")
+    cause.response = SimpleNamespace(status_code=404)  # as a mirror answers
+    assert find_file("someone/tiny", "tokenizer.json") is None
+    cause.response.status_code = 503
+    with pytest.raises(InputError, match="the hub answers 503"):
         find_file("someone/tiny", "tokenizer.json")
     (repository / ".no_exist" / ("0" * 40)).mkdir(parents=True)
     (repository / ".no_exist" / ("0" * 40) / "tokenizer.json").touch()
