@@ -1,6 +1,7 @@
 """Held-out loss and perplexity: forward passes through the run's buckets, during training or from a checkpoint."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from hotspa_jax.config import Config, with_overrides
+from hotspa_jax.config import BucketConfig, Config, with_overrides
 from hotspa_jax.data.batches import Batch, Batches
 from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.data.tokenizer import run_tokenizer, tokenizer_name
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.devices import configure_backend, job_devices
-from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
 from hotspa_jax.model.decoder import Weights
 from hotspa_jax.run import peers
 from hotspa_jax.run.attention import kernel_of_job
@@ -22,6 +24,8 @@ from hotspa_jax.run.display import RunConsole
 from hotspa_jax.run.stored import StoredRun
 from hotspa_jax.step.feed import Work, prepare
 from hotspa_jax.step.hot import DTYPES, HotStep
+
+log = logging.getLogger("hotspa_jax")
 
 
 class HeldOut:
@@ -77,18 +81,32 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
     run = StoredRun(folder)
     config, model = with_overrides(run.config, overrides, f"the config of {run.folder}"), run.architecture
     for key, before, now in peers.differences(run.config.model, config.model):
-        if key != "from_pretrained":  # which says where the tokenizer is
-            raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
+        raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
     peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision"}))
     configure_backend(config.cpu_devices)
     devices, hosts = job_devices(config.cpu_devices)
-    buckets, dtype = resolve_buckets(config.buckets, len(devices), model), DTYPES[config.precision]
+    buckets, dtype = _buckets(config, run, len(devices)), DTYPES[config.precision]
     kernel = kernel_of_job(config.attention, devices, dtype, model)
     with tempfile.TemporaryDirectory() as scratch:
-        data = config.data.model_copy(update={"cache_dir": config.data.cache_dir or Path(scratch)})
+        own: dict[str, Any] = {"cache_dir": config.data.cache_dir or Path(scratch)}
+        if tokenizer_name(config) == tokenizer_name(run.config):  # the run's copy serves wherever the original is now
+            own["tokenizer"] = run_tokenizer(run.folder, config).name
+        data = config.data.model_copy(update=own)
         held_out = HeldOut(config.model_copy(update={"data": data}), model.vocab_size, RunConsole(quiet=True))
         hot = HotStep(model, dtype, kernel, buckets, config.data, devices, hosts, peers.exchange)
         with peers.together():
             weights = run.weights(hot.home)
         hot.compile(training=False, evaluation=True)
         return {"step": run.step, **held_out.score(hot, weights), "data": held_out.corpus.summary}
+
+
+def _buckets(config: Config, run: StoredRun, devices: int) -> tuple[Bucket, ...]:
+    """The config's, or where the run had other devices, the same lengths under a strategy that suits any."""
+    try:
+        return resolve_buckets(config.buckets, devices, run.architecture)
+    except InputError as error:
+        if config.buckets != run.config.buckets:
+            raise
+        log.warning("using fsdp %d, with the same result, because the run's strategies do not fit: %s", devices, error)
+        sharded = [BucketConfig(max_len=bucket.max_len, fsdp=devices) for bucket in config.buckets]
+        return resolve_buckets(sharded, devices, run.architecture)

@@ -36,8 +36,10 @@ def config(tmp_path, monkeypatch):
 )
 def test_every_shipped_config_resolves(path):
     config = load_config(path)
-    devices = config.cpu_devices or int(path.stem.rpartition("-")[2].removesuffix("gpu"))
-    assert len(resolve_buckets(config.buckets, devices, resolve_architecture(config.model))) >= 3
+    if "from_pretrained" in config.model:  # its architecture is on the hub
+        return
+    devices = config.cpu_devices or (int(path.stem.rpartition("-")[2][:-3]) if path.stem.endswith("gpu") else 8)
+    assert len(resolve_buckets(config.buckets, devices, resolve_architecture(config.model))) == len(config.buckets)
 
 
 def test_numbers_and_overrides_are_yaml(config):

@@ -13,6 +13,7 @@ import jax
 from hotspa_jax.config import Config
 from hotspa_jax.data.corpus import cache_dir_of, written_by
 from hotspa_jax.data.sources import find_sources
+from hotspa_jax.data.tokenizer import keep_tokenizer
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.run import arrays, compiles, peers, resume
@@ -204,6 +205,7 @@ class Run:
                     *(self._checkpoints.folder, aside),
                 )
             self._log.rewind(self._saved)
+            keep_tokenizer(self.config)
             if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
                 Path(self._cache).mkdir(parents=True, exist_ok=True)
                 compiles.remove_torn_entries(self._cache)

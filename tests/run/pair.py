@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hotspa_jax import InputError, Trainer
 from hotspa_jax.errors import RunError
+from hotspa_jax.evaluation import evaluate_run
 from hotspa_jax.launch.exits import abandon_job
 from hotspa_jax.meshes.devices import configure_backend
 from hotspa_jax.run import peers
@@ -57,6 +58,11 @@ if second:
     tiny.flip_a_bit(tiny.array_file(root / "run/checkpoints/step-00000005", process=1))
 resumed = trainer()
 seen["after damage"] = resumed.steps_done
+seen["held out"] = resumed.evaluate(tiny.HELD_OUT), resumed.evaluate(tiny.HELD_OUT[:1])
+seen["stored"] = (
+    evaluate_run(root / "run", [f"eval.files={tiny.DOCUMENTS}"]),
+    resumed.evaluate(map(json.loads, tiny.DOCUMENTS.read_text().splitlines())),
+)
 resumed.step()
 
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)

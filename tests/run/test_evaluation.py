@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hotspa_jax import InputError, Trainer, cli
+from hotspa_jax.evaluation import evaluate_run
 from tests.run import tiny
 from tests.step.test_exact import each_document_alone
 
@@ -49,6 +50,13 @@ def test_the_command_reads_a_run_that_is_training_under_other_buckets(stored, he
     loss = training.evaluate(HELD_OUT[:5:2])["loss"]
     expected = {"step": 4, "loss": loss, "perplexity": math.exp(loss), "targets": 5, "documents": 3}
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_is_evaluated_on_fewer_devices_than_its_strategies_need(fresh, held_out, caplog):
+    trainer = Trainer(tiny.config(fresh, {"steps": 1, "buckets.0.dp": 2, "eval.files": [held_out]}))
+    loss = trainer.step()["eval_loss"]
+    assert evaluate_run(fresh, ["cpu_devices=1"])["loss"] == pytest.approx(loss, rel=1e-5)
+    assert "using fsdp 1" in caplog.text
 
 
 @pytest.mark.parametrize(

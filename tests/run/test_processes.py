@@ -72,9 +72,13 @@ def test_two_processes_agree_and_one_resumes_their_run(tmp_path, unbroken):
         assert seen["data"].startswith("InputError: the processes of this job differ: the digest of the data")
         assert seen["one fails"].startswith("InputError") and "documents[0]" in seen["one fails"]
         assert (seen["SIGTERM"], seen["SIGINT"], seen["compiles"], seen["after damage"]) == (3, 5, [], 4)
+        assert seen["stored"][0]["loss"] == seen["stored"][1]["loss"]
         assert seen["one cannot write"].endswith("File too large; the run will resume from step 4")
     assert (tmp_path / "warnings").read_text().count("step-00000005 is damaged") == 1
     assert not (tmp_path / "run/compiled").exists()
 
-    Trainer(tiny.config(tmp_path / "run", {"steps": 8})).fit()
+    alone = Trainer(tiny.config(tmp_path / "run", {"steps": 8}))
+    scores = [alone.evaluate(documents) for documents in (tiny.HELD_OUT, tiny.HELD_OUT[:1])]
+    assert seen["held out"] == [pytest.approx(score, rel=1e-5) for score in scores]
+    alone.fit()
     assert tiny.results(tmp_path / "run") == [pytest.approx(step, rel=1e-5) for step in unbroken]

@@ -7,6 +7,7 @@ from hotspa_jax import load_config
 
 FORMAT1 = Path(__file__).parent / "format1"
 DOCUMENTS = FORMAT1 / "documents.jsonl"
+HELD_OUT = [[1, 2, 3], list(range(16)), list(range(20, 32))]
 
 
 def overrides(folder, changes=None):
