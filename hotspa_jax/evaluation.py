@@ -12,7 +12,8 @@ from rich.console import Console
 
 from hotspa_jax.config import BucketConfig, Config, with_overrides
 from hotspa_jax.data.batches import Batch, Batches
-from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.data.corpus import cache_dir_of, corpus_for, written_by
+from hotspa_jax.data.sources import find_sources
 from hotspa_jax.data.tokenizer import run_tokenizer, tokenizer_name
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.devices import configure_backend, job_devices
@@ -42,6 +43,8 @@ class HeldOut:
             held_out = config.model_copy(update={"data": self._data})
             self.corpus = corpus_for(held_out, vocab_size, console, documents, key="eval.files")
         peers.require_same({"the digest of the held-out data": self.corpus.digest})
+        if documents is None:
+            _warn_of_overlap(config)
         total = len(self.corpus.lengths)
         count = min(config.eval.max_documents or total, total)
         self._numbers = np.arange(count) * total // count  # evenly spaced, so that every file has its share
@@ -98,6 +101,17 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
             weights = run.weights(hot.home)
         hot.compile(training=False, evaluation=True)
         return {"step": run.step, **held_out.score(hot, weights), "data": held_out.corpus.summary}
+
+
+def _warn_of_overlap(config: Config) -> None:
+    """As when the held-out file lies in the folder that is trained on."""
+    with contextlib.suppress(InputError):  # a checkpoint can be evaluated without its training data
+        trained, held_out = (
+            {source.path.resolve() for source in find_sources(files, cache_dir_of(config), written_by(config))[0]}
+            for files in (config.data.files, config.eval.files)
+        )
+        if both := trained & held_out:
+            log.warning("%s is in both data.files and eval.files, so it is not held out", min(both))
 
 
 def _buckets(config: Config, run: StoredRun, devices: int) -> tuple[Bucket, ...]:

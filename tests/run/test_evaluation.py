@@ -41,6 +41,11 @@ def test_an_interrupted_evaluation_loses_no_step(fresh, held_out, monkeypatch):
     assert [line["step"] for line in tiny.metrics(fresh)] == [trainer.steps_done] == [1]
 
 
+def test_a_file_that_is_trained_on_is_not_held_out(fresh, caplog):
+    Trainer(tiny.config(fresh, {"eval.files": [tiny.DOCUMENTS]}))
+    assert "documents.jsonl is in both data.files and eval.files" in caplog.text
+
+
 def test_the_command_reads_a_run_that_is_training_under_other_buckets(stored, held_out, capsys):
     training = Trainer(tiny.config(stored, {"steps": 8}))
     before = tiny.contents(stored)

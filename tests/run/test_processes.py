@@ -29,6 +29,7 @@ def test_differences_name_their_keys():
 def test_compile_cache_is_compared_where_it_is_used(tmp_path, monkeypatch, backend, compared):
     values = {}
     monkeypatch.setattr(peers, "count", lambda: 2)
+    monkeypatch.setattr(peers, "exchange", lambda *_: {})
     monkeypatch.setattr(peers, "require_same", values.update)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     monkeypatch.setattr(compiles, "disable_cache", lambda: None)
