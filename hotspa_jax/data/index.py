@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from filelock import FileLock
 
 from hotspa_jax.data.store import Store
 from hotspa_jax.errors import InputError
@@ -27,26 +28,31 @@ class Index:
 
     def _mapped(self, path: Path) -> np.ndarray:
         """The file is checked against the store, whose columns have checksums, and written where it differs."""
-        with suppress(OSError), path.open("rb") as file:
-            if all(file.read(block.nbytes) == block.tobytes() for block in self._blocks()) and not file.read(1):
-                return np.asarray(np.memmap(file, ENTRY, "r"))
-        partial = None
-        try:
-            with suppress(OSError), tempfile.NamedTemporaryFile(dir=path.parent, prefix=".index", delete=False) as new:
-                partial = Path(new.name)
-                entries = self._write(new)
-                partial.chmod(path.parent.stat().st_mode & 0o666)
-                partial.replace(path)  # any process that does the same writes the same
-                return entries
-        finally:
-            if partial:
-                partial.unlink(missing_ok=True)
+        if (entries := self._stored(path)) is not None:
+            return entries
+        # One writer, because on NFS a file that is replaced is lost to the hosts that have it mapped.
+        with suppress(OSError), FileLock(path.with_suffix(".lock")):
+            if (entries := self._stored(path)) is None:
+                partial = path.with_suffix(".partial")
+                try:
+                    with partial.open("w+b") as file:
+                        entries = self._write(file)
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+            return entries
         try:
             with tempfile.TemporaryFile() as unnamed:  # the cache is read-only
                 return self._write(unnamed)
         except OSError as error:
             places = f"{path.parent} or in {tempfile.gettempdir()} (TMPDIR)"
             raise InputError(f"cannot write the index of the documents in {places}: {error.strerror}") from None
+
+    def _stored(self, path: Path) -> np.ndarray | None:
+        with suppress(OSError), path.open("rb") as file:
+            if all(file.read(block.nbytes) == block.tobytes() for block in self._blocks()) and not file.read(1):
+                return np.asarray(np.memmap(file, ENTRY, "r"))
+        return None
 
     def _write(self, file: IO[bytes]) -> np.ndarray:
         file.writelines(block.tobytes() for block in self._blocks())

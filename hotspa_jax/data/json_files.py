@@ -12,6 +12,7 @@ from hotspa_jax.data.records import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, BadPart,
 
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_WORD = re.compile(r"[\w\\.+-]{0,12}")
 _READ = 2**18  # characters
 _TOO_DEEP = "the JSON is nested too deeply, or has a number of thousands of digits"
 
@@ -101,8 +102,8 @@ class _Window:
                 value, end = self._decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
-                # The window's end may have cut a string, or a word as long as -Infinity.
-                if not error.msg.startswith("Unterminated") and error.pos < len(self._text) - 12:
+                # The window's end may have cut a string, or a word or a number.
+                if not error.msg.startswith("Unterminated") and not _WORD.fullmatch(self._text, error.pos):
                     raise BadPart(place, _invalid(error)) from None
                 if len(self._text) - self._at > MAX_RECORD_BYTES:
                     raise BadPart(place, f"the record {TOO_LARGE}") from None

@@ -63,6 +63,8 @@ def content_of(fields: Mapping[str, Any], text_key: str, vocab_size: int) -> Con
     if fields.get("input_ids") is not None:
         return _ids(fields["input_ids"], vocab_size)
     if (text := fields.get(text_key)) is not None:
+        if type(text) is str and text.isascii() and len(text) <= MAX_RECORD_BYTES:  # the common case, quickly
+            return text
         if type(text) is list and text and isinstance(text[0], Mapping):
             return _chat([], checked_messages(text, text_key), fields)
         return _text(text, text_key)

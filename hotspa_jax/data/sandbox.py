@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import resource
+import secrets
 import signal
 import sys
 from collections.abc import Callable
@@ -21,8 +22,8 @@ import jinja2.sandbox
 MEMORY_BYTES = 2**31
 MAX_CHARACTERS = 2**27  # twice the largest record
 
-# Noncharacters, which Unicode keeps out of interchanged text, and a word against chance.
-OPEN, CLOSE, HOLE = (f"\ufdd0{name}\ufdd1" for name in ("open", "close", "hole"))
+# Random, so that no message holds one. Digits, so that no filter changes one.
+OPEN, CLOSE, HOLE = (f"\ufdd0{secrets.randbits(96)}\ufdd1" for _ in range(3))
 Messages = list[dict[str, Any]]
 Render = Callable[..., str]
 
@@ -130,18 +131,18 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     lines = map(json.loads, sys.stdin.buffer)
-    for seconds, *settings in lines:  # the first line
-        for request in lines:
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even in the midst of C code
-            try:
-                reply = _serve(settings[0], settings[1], settings[2], request)
-            except MemoryError:
-                reply = {"error": f"it needs more than {MEMORY_BYTES >> 30} GiB of memory"}
-            except Exception as error:
-                line = f"its line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
-                reply = {"error": f"{line}{error}"[:500]}
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(reply), flush=True)
+    seconds, source, variables, specials = next(lines, [None] * 4)
+    for request in lines:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even in the midst of C code
+        try:
+            reply = _serve(source, variables, specials, request)
+        except MemoryError:
+            reply = {"error": f"it needs more than {MEMORY_BYTES >> 30} GiB of memory"}
+        except Exception as error:
+            line = f"its line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            reply = {"error": f"{line}{error}"[:500]}
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":

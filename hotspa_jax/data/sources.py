@@ -74,7 +74,7 @@ def read_records(
     for number, source in enumerate(sources):
         line = told = 0
         try:
-            with cast(io.BufferedReader, source.path.open("rb", buffering=2**18)) as file:
+            with cast(io.BufferedReader, source.path.open("rb", buffering=2**20)) as file:
                 for count, (line, fields) in enumerate(read_rows(file, source.path, source.reader, text_key), 1):
                     yield content_of(fields, text_key, vocab_size), number, line
                     if count % 1024 == 0:

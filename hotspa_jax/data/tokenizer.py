@@ -66,11 +66,12 @@ class Tokenizer:
         return ids
 
     def _joined(self, encoded: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        seam = np.array([self.end] if self.start is None else [self.end, self.start], np.int32)
+        seam = np.array([self.end] if self.start is None else [self.end, self.start], encoded[0].dtype)
         pieces = [seam] * (2 * len(encoded) + 1)
         pieces[0], pieces[1::2], pieces[-1] = seam[1:], encoded, seam[:1]
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) + len(seam)
-        return np.concatenate(pieces, dtype="<i4"), lengths
+        # np.concatenate lets go of the interpreter's lock for each piece, and then waits for the reading thread.
+        return np.frombuffer(b"".join(pieces), seam.dtype).astype("<i4"), lengths
 
 
 BYTES = Tokenizer(byte_tokens.encode, byte_tokens.decode, byte_tokens.START, byte_tokens.END, byte_tokens.SPECIALS)

@@ -81,7 +81,7 @@ def flipped(content):
         ("a.json", b'[{"text": "a"}, {"text": "caf\xe9"}]', ", record 2: the byte 0xe9 is not UTF-8"),
         ("a.json", b'[{"text": "a"}, {"text": "\\ud83d"}]', ", record 2: 'text' has the lone surrogate"),
         ("a.json", b'[{"text": "a"} {"text": "b"}]', ", record 1: not valid JSON: a comma or ] should follow"),
-        ("a.json", b'[{"text": "a"},]', ", record 2: not valid JSON: Expecting value"),
+        ("a.json", b'[{"text": "a"},]', ", record 2: not valid JSON: Expecting value, near '[^']*'$"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', ", record 1: not valid JSON: more follows the array"),
         ("a.json", b"[" * 200_000, ", record 1: the JSON is nested too deeply"),
         ("a.json", b" [ ] ", ": the array is empty"),

@@ -1,4 +1,3 @@
-import tempfile
 import tracemalloc
 
 import numpy as np
@@ -36,7 +35,7 @@ def test_memory_does_not_grow_with_the_documents(tmp_path, monkeypatch):
 def test_a_damaged_index_is_written_again(tmp_path, path, corpus_of, tokens_of, monkeypatch, damage):
     monkeypatch.setattr(index, "_BLOCK", 3)
     expected = tokens_of(corpus_of(path, max_len=4))
-    [file] = tmp_path.glob("cache/*/index-*")
+    [file] = tmp_path.glob("cache/*/index-split-4")
     whole, first = file.read_bytes(), file.stat().st_ino
     corpus_of(path, max_len=4)
     assert file.stat().st_ino == first
@@ -46,13 +45,13 @@ def test_a_damaged_index_is_written_again(tmp_path, path, corpus_of, tokens_of, 
 
 
 def test_a_read_only_cache_serves_another_max_len(tmp_path, path, corpus_of, monkeypatch):
-    def refuse(**_):  # permissions do not hold root back
+    def refuse(_):  # permissions do not hold root back
         raise PermissionError
 
     corpus_of(path)
-    monkeypatch.setattr(tempfile, "NamedTemporaryFile", refuse)
+    monkeypatch.setattr(index, "FileLock", refuse)
     assert corpus_of(path, max_len=4).lengths.tolist() == [3, 4, 4, 1, 2, 4, 1]
-    assert len(list(tmp_path.glob("cache/*/*index*"))) == 1
+    assert not list(tmp_path.glob("cache/*/index-split-4"))
 
 
 def rows_of(table, console):
