@@ -130,9 +130,10 @@ def main() -> None:
     with contextlib.suppress(ValueError):  # a lower limit is in force
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    lines = map(json.loads, sys.stdin.buffer)
-    seconds, source, variables, specials = next(lines, [None] * 4)
-    for request in lines:
+    if not (settings := sys.stdin.buffer.readline()):
+        return
+    seconds, source, variables, specials = json.loads(settings)
+    for request in map(json.loads, sys.stdin.buffer):
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even in the midst of C code
         try:
             reply = _serve(source, variables, specials, request)

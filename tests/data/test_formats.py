@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import os
 import tracemalloc
 from unittest import mock
 
@@ -131,11 +132,14 @@ def test_an_array_reads_the_same_wherever_its_reads_end(records, window, indent)
             read(content[: max(len(content) - window, 1)])
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.json.zst", "a.txt.zst"])
-def test_a_huge_record_is_refused_without_unpacking_it_all(write, corpus_of, name):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.jsonl.gz", "a.jsonl.zst", "a.json.zst", "a.txt.zst"])
+def test_a_huge_record_is_refused_without_reading_it_all(write, corpus_of, name):
     pack = gzip.compress if name.endswith("gz") else zstd
     start = b'[{"text": "' if ".json." in name else b'{"text": "'
-    path = write(name, pack(start) + pack(b"a" * 2**20) * 4096)
+    if name.endswith(("gz", "zst")):
+        path = write(name, pack(start) + pack(b"a" * 2**20) * 4096)
+    else:
+        os.truncate(path := write(name, start), 16 * MAX_RECORD_BYTES)
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=f"{name}.* is past the limit of 64 MiB"):

@@ -1,13 +1,11 @@
 import ast
 import gzip
 import os
-import tracemalloc
 
 import pytest
 
 from hotspa_jax.config import Config
 from hotspa_jax.data.corpus import corpus_for
-from hotspa_jax.data.records import MAX_RECORD_BYTES
 from hotspa_jax.data.sources import find_sources, read_records
 from hotspa_jax.errors import InputError
 
@@ -136,19 +134,6 @@ def test_a_bad_line_is_named_and_nothing_is_stored(tmp_path, write, corpus_of, l
 def test_a_text_file_must_be_utf8(write, corpus_of, content, message):
     with pytest.raises(InputError, match=f"a.txt, {message}"):
         corpus_of(write("a.txt", content))
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
-def test_a_huge_record_is_refused_without_reading_it_all(write, corpus_of, name):
-    path = write(name, "x")
-    os.truncate(path, 16 * MAX_RECORD_BYTES)
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError, match=f"{name}.* is past the limit of 64 MiB"):
-            corpus_of(path)
-        assert tracemalloc.get_traced_memory()[1] < 4 * MAX_RECORD_BYTES
-    finally:
-        tracemalloc.stop()
 
 
 def test_how_a_file_was_saved_changes_nothing(write, corpus_of, texts_of):
