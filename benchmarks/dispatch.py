@@ -12,12 +12,11 @@ import numpy as np
 from hotspa_jax import load_config
 from hotspa_jax.config import BucketConfig
 from hotspa_jax.data.dispatch import POLICIES, predicted_seconds
-from hotspa_jax.meshes.route import choose_route
 from hotspa_jax.meshes.strategy import resolve_buckets
-from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.planner.costs import CostModel
-from hotspa_jax.planner.machines import GPUS
+from hotspa_jax.planner.costs import CostModel, Pricing
+from hotspa_jax.planner.machines import NODES
+from hotspa_jax.planner.network import Network
 
 CONFIG = load_config(Path(__file__).resolve().parent.parent / "configs" / "llama2-7b-8gpu.yaml")
 BATCHES = 200
@@ -25,8 +24,8 @@ BATCHES = 200
 
 def measure(policy: str, buckets: list[BucketConfig], sizes: np.ndarray) -> dict[str, float]:
     model = resolve_architecture(CONFIG.model)
-    route = choose_route(weight_specs(model), np.dtype(jnp.bfloat16), resolve_buckets(buckets, 8, model), (0,) * 8)
-    costs, steps, milliseconds = CostModel(model, route, GPUS["H100"]), [], []
+    pricing = Pricing(model, np.dtype(jnp.bfloat16), Network([NODES["H100"]]))
+    costs, steps, milliseconds = CostModel(pricing, pricing.route(resolve_buckets(buckets, 8, model))), [], []
     for batch in sizes.reshape(-1, 512):
         parts = POLICIES[policy](batch, costs)
         slots = sum(bucket.row_tokens * part.rows for bucket, part in parts.items())

@@ -11,14 +11,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_serializer,
+    field_validator,
     model_validator,
 )
-from ruamel.yaml import YAML, YAMLError
 
 from hotspa_jax.data.settings import DataConfig, Files, weight_of
 from hotspa_jax.errors import InputError
 from hotspa_jax.run.settings import WatchConfig
-from hotspa_jax.schema import BadKey, Folder, Length, Section
+from hotspa_jax.schema import BadKey, Folder, Length, Section, parse_yaml, read_yaml
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Overrides = Iterable[str] | Mapping[str, Any] | None
@@ -86,6 +88,11 @@ class ProfileConfig(Section):
     memory_steps: tuple[PositiveInt, ...] = ()
 
 
+class PlannerConfig(Section):
+    cluster: Folder | None = None
+    profile: Folder | None = None
+
+
 class Config(Section):
     output_dir: Folder
     steps: PositiveInt | None = None
@@ -98,7 +105,8 @@ class Config(Section):
     model: dict[str, Any]
     data: DataConfig
     optimizer: OptimizerConfig = OptimizerConfig()
-    buckets: Annotated[tuple[BucketConfig, ...], Field(min_length=1, max_length=8)]
+    buckets: Annotated[tuple[BucketConfig, ...], Field(max_length=8)]  # none, for `auto`
+    planner: PlannerConfig = PlannerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
@@ -109,6 +117,25 @@ class Config(Section):
     def max_len(self) -> int:
         """The longest document that is trained whole."""
         return self.data.max_len or max(bucket.max_len for bucket in self.buckets)
+
+    def for_context(self, context: int) -> Self:
+        """Under `buckets: auto`, the model's context is the default of `data.max_len`."""
+        if self.buckets or self.data.max_len:
+            return self
+        return self.model_copy(update={"data": self.data.model_copy(update={"max_len": max(context, 2)})})
+
+    @field_validator("buckets", mode="before")
+    @classmethod
+    def _auto_is_no_buckets(cls, buckets: Any) -> Any:
+        if buckets == "auto":
+            return ()
+        if isinstance(buckets, str) or buckets == []:
+            raise ValueError(f"should be auto or a list of at least one bucket, got {buckets!r}")
+        return buckets
+
+    @field_serializer("buckets", mode="wrap")
+    def _no_buckets_is_auto(self, buckets: Any, serialize: SerializerFunctionWrapHandler) -> Any:
+        return serialize(buckets) or "auto"
 
     @model_validator(mode="after")
     def _one_duration(self) -> Self:
@@ -122,33 +149,27 @@ class Config(Section):
         for index, bound in enumerate(bounds):
             if (first := bounds.index(bound)) != index:
                 raise BadKey(f"buckets.{index}.max_len", f"buckets.{first} already has max_len {bound}")
-        if self.max_len > max(bounds):
+        if bounds and self.max_len > max(bounds):
             raise BadKey("data.max_len", f"{self.max_len} is past the longest bucket's, {max(bounds)}")
         return self
 
 
 def load_config(path: str | Path, overrides: Overrides = None) -> Config:
     """Read a YAML config. Overrides are `dotted.key=yaml` strings, or a mapping of dotted keys to values."""
-    try:
-        values = _parse_yaml(Path(path).read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: a config holds keys and values, but this file holds {values!r:.60}")
-    return _parse(values, overrides, str(path))
+    return Config.parse(overridden(read_yaml(path, "config"), overrides), str(path))
 
 
 def with_overrides(config: Config, overrides: Overrides, where: str) -> Config:
-    return _parse(config.model_dump(mode="json", exclude_unset=True), overrides, where)
+    return Config.parse(overridden(config.model_dump(mode="json", exclude_unset=True), overrides), where)
 
 
-def _parse(values: Any, overrides: Overrides, where: str) -> Config:
+def overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides or ())
     for key, value in pairs:
         values = _override(values, key.split("."), _paths_as_text(value), key)
-    return Config.parse(values, where)
+    return values
 
 
 def _paths_as_text(value: Any) -> Any:
@@ -159,22 +180,11 @@ def _paths_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _parse_yaml(source: bytes | str, where: str) -> Any:
-    # YAML 1.2, where 1e-4 is a number and a repeated key is an error.
-    try:
-        return YAML(typ="safe", pure=True).load(source)
-    except (YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{where}, line {mark.line + 1}" if mark else where
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InputError(f"{place}: not valid YAML: {problem}") from None
-
-
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not (key and equals):
         raise InputError(f"override {override!r}: should look like key=value, as in optimizer.lr=1e-4")
-    return key, _parse_yaml(value, f"override {override!r}")
+    return key, parse_yaml(value, f"override {override!r}")
 
 
 def _override(node: Any, path: list[str], value: Any, key: str) -> Any:

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from hotspa_jax.data.packing import Pool, split_rows
+from hotspa_jax.data.settings import DataConfig
 from hotspa_jax.meshes.strategy import Bucket, Strategy
 from hotspa_jax.planner.costs import CostModel
+
+TOKENS_PER_CALL = 2**20  # for each replica: 12 MiB to upload, whether it is filled or not
 
 Rows = list[list[int]]  # each row as its documents' indices in the batch
 
@@ -33,6 +36,15 @@ class Assignment:
 
 
 Dispatch = dict[Bucket, Assignment]  # the shortest bucket first, and no empty one
+
+
+def capacity(bucket: Bucket, data: DataConfig) -> int:
+    """Rows for each replica that one call can take. Each further call fills and drains a pipeline again."""
+    # Packing leaves at most one row half empty.
+    most_rows = data.batch_documents or 2 * (data.batch_tokens or 0) // bucket.row_tokens + 1
+    shares = bucket.strategy.shares
+    worthwhile = max(TOKENS_PER_CALL // bucket.row_tokens, 32 * (bucket.strategy.pp - 1), 1)
+    return min(math.ceil(most_rows * max(shares) / sum(shares) / bucket.strategy.fsdp), worthwhile)
 
 
 def by_length(lengths: np.ndarray, costs: CostModel) -> Dispatch:

@@ -7,7 +7,7 @@ from pathlib import Path
 from hotspa_jax.errors import InputError
 
 # A name or an IP address, after an optional user. Neither can start with a dash, which ssh would read as an option.
-_HOST = re.compile(r"(?:(?P<user>\w[\w.-]*)@)?(?P<address>\w[\w.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)", re.A)
+HOST = re.compile(r"(?:(?P<user>\w[\w.-]*)@)?(?P<address>\w[\w.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)", re.A)
 _SETTING = re.compile(r"(slots|max[_-]slots)=([1-9]\d{0,3})", re.A)
 
 
@@ -40,7 +40,7 @@ def read_hostfile(path: Path) -> list[Host]:
 
 def _parse(words: list[str], where: str) -> Host:
     name, *rest = words
-    if not (host := _HOST.fullmatch(name)):
+    if not (host := HOST.fullmatch(name)):
         raise InputError(f"{where}: {name!r} is not a host name or address; a line looks like `10.0.0.1 slots=8`")
     settings: dict[str, int] = {}
     for word in rest:

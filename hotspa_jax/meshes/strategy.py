@@ -55,6 +55,20 @@ def split_bounds(count: int, parts: int) -> np.ndarray:
     return -(-count * np.arange(parts + 1) // parts)
 
 
+def tensor_degrees(model: Dimensions) -> list[int]:
+    heads, kv_heads = model.num_attention_heads, model.kv_heads
+    return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+
+
+def row_unit(tp: int, cp: int) -> int:
+    """What divides a row: each tensor shard takes an equal part of it, and each context shard two."""
+    return tp * (2 * cp if cp > 1 else 1)
+
+
+def even_chunks(layers: int, pp: int, interleave: int) -> Chunks:
+    return _cut(np.diff(split_bounds(layers, pp)).tolist(), interleave)
+
+
 def resolve_buckets(buckets: Sequence[BucketConfig], devices: int, model: Dimensions) -> tuple[Bucket, ...]:
     """The buckets with every default filled in, shortest first."""
     resolved = []
@@ -74,8 +88,7 @@ def _resolve(bucket: BucketConfig, devices: int, model: Dimensions) -> Bucket:
         raise InputError(f"replica_shares has {len(shares)} shares, but dp is {dp}; give one for each replica")
     chunks = _chunks(bucket, model.num_hidden_layers)
     strategy = Strategy(dp, bucket.tp, bucket.pp, bucket.cp, bucket.fsdp, bucket.remat, chunks, shares)
-    # Each tensor shard takes an equal part of a row, and each context shard two.
-    unit = bucket.tp * (2 * bucket.cp if bucket.cp > 1 else 1)
+    unit = row_unit(bucket.tp, bucket.cp)
     return Bucket(bucket.max_len, -(-(bucket.row_tokens or bucket.max_len) // unit) * unit, strategy)
 
 
@@ -106,8 +119,7 @@ def _data_degree(bucket: BucketConfig, devices: int) -> int:
 
 
 def _check_heads(tp: int, devices: int, model: Dimensions) -> None:
-    heads, kv_heads = model.num_attention_heads, model.kv_heads
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    heads, kv_heads, fitting = model.num_attention_heads, model.kv_heads, tensor_degrees(model)
     if tp not in fitting:
         usable = ", ".join(str(n) for n in fitting if devices % n == 0)
         raise InputError(
@@ -132,4 +144,8 @@ def _chunks(bucket: BucketConfig, layers: int) -> Chunks:
         raise InputError(
             f"interleave {interleave} needs that many layers in each stage of {stages}; {min(stages)} fits"
         )
+    return _cut(stages, interleave)
+
+
+def _cut(stages: Sequence[int], interleave: int) -> Chunks:
     return tuple(zip(*(np.diff(split_bounds(count, interleave)).tolist() for count in stages), strict=True))

@@ -1,105 +1,124 @@
-"""Predicted seconds for rows and switches. Nothing is timed, so every process and every restart agrees."""
+"""The cost model that dispatch and the planner share. Nothing is timed, so every process and every restart agrees."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hotspa_jax.meshes.placement import Axes, crosses_hosts
-from hotspa_jax.meshes.route import BETWEEN_HOSTS, Costs, Route
+from hotspa_jax.meshes.placement import Placement
+from hotspa_jax.meshes.route import Costs, Route, choose_route
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.context import trading_axes, traffic
+from hotspa_jax.model.context import split_context
 from hotspa_jax.model.decoder import Architecture, weight_specs
-from hotspa_jax.planner.machines import Machine
+from hotspa_jax.model.lora import FACTORS
+from hotspa_jax.planner.layers import RECIPES, Layers, Shape
+from hotspa_jax.planner.network import Network, Replicas
+from hotspa_jax.planner.rows import RowCosts
 
-RECOMPUTED = {"none": 0, "selective": 0.45, "full": 1}  # share of a layer's forward matrix products
-SWITCH_LAUNCHES = 20  # what the programs of one switch cost to start, in latencies
-
-
-class Flops(NamedTuple):
-    """Of a forward and a backward pass, with no recomputation."""
-
-    layer: int  # for a token in one layer's matrix products
-    head: int  # for a token
-    pair: int  # for a query and a key in one layer
-
-    @classmethod
-    def of(cls, model: Architecture) -> "Flops":
-        matrices = sum(math.prod(w.shape[1:]) for w in weight_specs(model).values() if len(w.shape) == 3)
-        return cls(
-            6 * matrices, 6 * model.vocab_size * model.hidden_size, 12 * model.num_attention_heads * model.head_size
-        )
+SWITCH_LAUNCHES = 10  # what the programs of one switch cost to start, in latencies
+UPDATE_BYTES = 36  # of memory traffic for each trained weight: the norm, then AdamW's reads and writes
 
 
-def attention_pairs(lengths: np.ndarray, window: int | None) -> np.ndarray:
-    """For each document, half its square, less what lies outside the window."""
-    lengths = lengths.astype(np.float64)
-    return (lengths**2 - np.maximum(lengths - (window or np.inf), 0) ** 2) / 2
+@functools.cache
+def shape_of(model: Architecture) -> Shape:
+    stacked = {name: weight for name, weight in weight_specs(model).items() if len(weight.shape) == 3}
+    return Shape(
+        *(model.num_hidden_layers, model.hidden_size, model.num_attention_heads, model.kv_heads, model.head_size),
+        mlp=model.intermediate_size,
+        mlp_inputs=sum(weight.axes[1:] == ("mlp", "embed") for weight in stacked.values()),
+        vocab=model.vocab_size,
+        tied=model.tie_word_embeddings,
+        window=model.sliding_window,
+        blocks=1 if getattr(model, "use_parallel_residual", False) else 2,
+        adapters=sum(math.prod(weight.shape[1:]) for name, weight in stacked.items() if name.endswith(FACTORS)),
+    )
 
 
 def useful_flops(model: Architecture, lengths: np.ndarray) -> float:
     """What MFU counts: no padding, attention inside documents only, and no recomputation."""
-    flops, pairs = Flops.of(model), attention_pairs(lengths, model.sliding_window).sum()
-    layers = model.num_hidden_layers
-    return float(lengths.sum()) * (layers * flops.layer + flops.head) + float(pairs) * layers * flops.pair
+    shape = shape_of(model)
+    head = (4 if shape.adapters else 6) * shape.table
+    token = shape.layers * (4 * shape.matrices() + 2 * shape.trained()) + head
+    pair = 12 * shape.layers * shape.heads * shape.head_size
+    return float(lengths.sum()) * token + float(shape.pairs(lengths).sum()) * pair
+
+
+class Pricing:
+    """A model on a network, under any strategies. It remembers what it has worked out."""
+
+    def __init__(self, model: Architecture, dtype: np.dtype, network: Network) -> None:
+        self.model, self.shape, self.dtype, self.network = model, shape_of(model), dtype, network
+        self._weights = weight_specs(model)
+        self._moves = Costs(self._weights, dtype, network.hosts)
+        self._replicas, self._rows = functools.cache(self._sort_replicas), functools.cache(self._row_costs)
+        self._streaming = min(gpu.bandwidth * gpu.streaming for gpu in network.gpus)
+
+    def route(self, buckets: Sequence[Bucket]) -> Route:
+        return choose_route(self._weights, self.dtype, buckets, self.network.hosts, self._moves)
+
+    def rows(self, placement: Placement, remat: str, tokens: int) -> RowCosts:
+        return self._rows(dataclasses.replace(placement, chunks=(), end_stages=1), remat, tokens)
+
+    def switches(self, home: Placement, stops: Sequence[Placement]) -> float:
+        """Seconds from the home layout through these placements and back, from the bytes that the switches move."""
+        received, crossing = self._moves.traffic(home, stops)
+        return self.moving(received, crossing) + sum(map(self.stopping, set(stops)))
+
+    def moving(self, received: float, crossing: float) -> float:
+        """The switch planner spreads the bytes evenly, so the slowest node decides."""
+        nodes = self.network.nodes
+        within = (received - crossing) / len(self.network.hosts) / min(node.within.bandwidth for node in nodes)
+        return within + crossing / len(nodes) / min(node.between.bandwidth for node in nodes)
+
+    def stopping(self, placement: Placement) -> float:
+        """What a stop costs with no traffic: starting its switch, and writing its weights and gradient."""
+        latency = max(max(node.within.latency, node.between.latency) for node in self.network.nodes)
+        parts = placement.size(placement.tp + placement.pp + placement.fsdp)
+        return SWITCH_LAUNCHES * latency + 2 * self.working_bytes / parts / self._streaming
+
+    @property
+    def working_bytes(self) -> float:
+        """Of the whole model's working weights and gradient."""
+        return self.dtype.itemsize * self.shape.weights + 4 * self.shape.trained_weights
+
+    @property
+    def update(self) -> float:
+        return UPDATE_BYTES * self.shape.trained_weights / len(self.network.hosts) / self._streaming
+
+    def _row_costs(self, placement: Placement, remat: str, tokens: int) -> RowCosts:
+        tp, cp = placement.size(placement.tp), [placement.factors[axis] for axis in placement.cp]
+        traffic = split_context(self.model, tp, cp).traffic
+        layers = Layers(self.shape, self.dtype.itemsize, RECIPES[remat], tp, math.prod(cp), traffic)
+        return RowCosts(layers, self._replicas(placement), tokens)
+
+    def _sort_replicas(self, placement: Placement) -> list[Replicas]:
+        roles = placement.dp, placement.pp, placement.fsdp, placement.cp, placement.tp
+        grid = np.argsort(placement.ranks(sum(roles, ()))).reshape([placement.size(axes) for axes in roles])
+        return self.network.replicas(grid)
 
 
 class RowCost(NamedTuple):
-    """Seconds that a row takes the slowest stage."""
+    """Seconds that a row takes the slowest stage of a replica of the mean speed."""
 
-    fixed: float  # whatever it holds: padding is computed too
+    fixed: float
     pair: float
+
+    @classmethod
+    def of(cls, rows: RowCosts, chunks: np.ndarray) -> "RowCost":
+        return cls(*(float(rows.members.sum() / (rows.members / part).sum()) for part in rows.slowest(chunks)))
 
 
 class CostModel:
-    def __init__(self, model: Architecture, route: Route, machine: Machine) -> None:
-        self.model, self._route, self._machine = model, route, machine
-        self._switches = Costs(route.weights, route.dtype, route.hosts)
-        self.rows = {bucket: self._row_cost(bucket) for bucket in route.stops}
+    """The costs of one route's buckets, as dispatch asks for them."""
 
-    def pairs(self, lengths: np.ndarray) -> np.ndarray:
-        return attention_pairs(lengths, self.model.sliding_window)
+    def __init__(self, pricing: Pricing, route: Route) -> None:
+        self.pricing, self.route, self.model, self.pairs = pricing, route, pricing.model, pricing.shape.pairs
+        self.stages = {b: pricing.rows(stop, b.strategy.remat, b.row_tokens) for b, stop in route.stops.items()}
+        self.rows = {b: RowCost.of(stages, np.array(b.strategy.chunks)) for b, stages in self.stages.items()}
 
     def switches(self, buckets: Sequence[Bucket]) -> float:
         """Seconds of moving weights and gradients in a step that runs these buckets."""
-        route, machine = self._route, self._machine
-        stops = [placement for bucket, placement in route.stops.items() if bucket in buckets]
-        speed = min(machine.within, BETWEEN_HOSTS * machine.between) * len(route.hosts)
-        return self._switches.total(route.home, stops) / speed + SWITCH_LAUNCHES * machine.latency * len(set(stops))
-
-    def _row_cost(self, bucket: Bucket) -> RowCost:
-        model, machine, strategy, tokens = self.model, self._machine, bucket.strategy, bucket.row_tokens
-        flops, layers = Flops.of(model), np.sum(strategy.chunks, axis=0)
-        speed = machine.flops * machine.efficiency * strategy.tp * strategy.cp
-        layer = tokens * flops.layer * (1 + RECOMPUTED[strategy.remat] / 3) / speed + self._layer_traffic(bucket)
-        fixed = max(layers.max() * layer, layers[-1] * layer + tokens * flops.head / speed)
-        # The kernels' backward pass computes the scores again, which makes 7 products of 6.
-        passes = (7 + 2 * (strategy.remat == "full")) / 6
-        return RowCost(float(fixed), float(layers.max() * flops.pair * passes / speed))
-
-    def _layer_traffic(self, bucket: Bucket) -> float:
-        """Seconds of one layer's collectives, forward and backward."""
-        model, route, machine, strategy = self.model, self._route, self._machine, bucket.strategy
-        placement, itemsize, again = route.stops[bucket], route.dtype.itemsize, strategy.remat == "full"
-
-        def gather(axes: Axes, whole_bytes: float) -> float:
-            seconds = 0.0
-            for axis in axes:
-                factor = placement.factors[axis]
-                speed = machine.between if crosses_hosts(axis, placement.factors, route.hosts) else machine.within
-                whole_bytes /= factor
-                seconds += whole_bytes * (factor - 1) / speed + machine.latency
-            return seconds
-
-        activation = bucket.row_tokens / strategy.cp * model.hidden_size * itemsize
-        seconds = (10 + again) * gather(placement.tp, activation)
-        weights = Flops.of(model).layer / 6 / strategy.tp
-        seconds += 2 * gather(placement.fsdp, weights * itemsize) + gather(placement.fsdp, weights * 4)
-        if placement.cp:
-            heads = model.num_attention_heads // strategy.tp, max(model.kv_heads // strategy.tp, 1)
-            factors = [placement.factors[axis] for axis in placement.cp]
-            trading = math.prod(factors[: trading_axes(factors, *heads)])
-            received = traffic(*heads, trading, strategy.cp // trading) * bucket.row_tokens * model.head_size * itemsize
-            seconds += gather(placement.cp, received * (1 + again / 2) * strategy.cp / (strategy.cp - 1))
-        return seconds
+        return self.pricing.switches(self.route.home, [stop for b, stop in self.route.stops.items() if b in buckets])

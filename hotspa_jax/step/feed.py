@@ -1,13 +1,11 @@
 """Prepares a batch on the host, ahead of its step: dispatches it, and reads this process's documents."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from hotspa_jax.config import DataConfig
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import Corpus
 from hotspa_jax.data.dispatch import POLICIES, Assignment, Dispatch
@@ -15,8 +13,6 @@ from hotspa_jax.data.packing import write_row
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.planner.costs import CostModel, useful_flops
 from hotspa_jax.step.bucket import BucketProgram, Call
-
-TOKENS_PER_CALL = 2**20  # for each replica: 12 MiB to upload, whether it is filled or not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +34,6 @@ class Work:
             "padding": 1 - self.tokens / sum(part.rows * bucket.row_tokens for bucket, part in parts),
             "buckets": [{"max_len": b.max_len, "documents": part.documents, "rows": part.rows} for b, part in parts],
         }
-
-
-def capacity(bucket: Bucket, data: DataConfig) -> int:
-    """Rows for each replica that one call can take. Each further call fills and drains a pipeline again."""
-    # Packing leaves at most one row half empty.
-    most_rows = data.batch_documents or 2 * (data.batch_tokens or 0) // bucket.row_tokens + 1
-    shares = bucket.strategy.shares
-    worthwhile = max(TOKENS_PER_CALL // bucket.row_tokens, 32 * (bucket.strategy.pp - 1), 1)
-    return min(math.ceil(most_rows * max(shares) / sum(shares) / bucket.strategy.fsdp), worthwhile)
 
 
 def prepare(

@@ -16,18 +16,19 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from hotspa_jax.config import DataConfig
+from hotspa_jax.data.dispatch import capacity
 from hotspa_jax.meshes.layouts import home_spec
 from hotspa_jax.meshes.placement import factor_mesh
-from hotspa_jax.meshes.route import FP32, HOME, Moves, choose_route
+from hotspa_jax.meshes.route import FP32, HOME, Moves
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
-from hotspa_jax.planner.costs import CostModel
-from hotspa_jax.planner.machines import Machine, machine_for
+from hotspa_jax.planner.costs import CostModel, Pricing
+from hotspa_jax.planner.machines import machine_for
+from hotspa_jax.planner.network import Network
 from hotspa_jax.reshard.buffers import flat_mesh
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.step.bucket import BucketProgram, Call
-from hotspa_jax.step.feed import capacity
 from hotspa_jax.step.memory import blaming
 
 MIN_CHUNK_BYTES = 64 * 2**20  # below this, memory is no reason to compile a switch in several parts
@@ -59,18 +60,20 @@ class HotStep:
         devices: Sequence[jax.Device],
         hosts: Hosts,
         exchange: Exchange = lambda message: {0: message},
-        machine: Machine | None = None,
+        network: Network | None = None,
     ) -> None:
         self._exchange = exchange
         specs = weight_specs(model)
-        self.route = route = choose_route(specs, dtype, buckets, hosts)
+        network = network or Network.of(machine_for(devices[0].platform, devices[0].device_kind), hosts)
+        pricing = Pricing(model, dtype, network)
+        self.route = route = pricing.route(buckets)
         self.mesh, self._flat_mesh = factor_mesh(devices, route.home.factors), flat_mesh(devices)
         self.home = {
             name: jax.ShapeDtypeStruct(w.shape, FP32, sharding=NamedSharding(self.mesh, home_spec(w, route.home)))
             for name, w in specs.items()
         }
         gloo = hosts if devices[0].platform == "cpu" else None
-        self.costs = CostModel(model, route, machine or machine_for(devices[0].platform, devices[0].device_kind))
+        self.costs = CostModel(pricing, route)
         self.programs = {
             bucket: BucketProgram(model, dtype, kernel, bucket, placement, self.mesh, gloo, capacity(bucket, data))
             for bucket, placement in route.stops.items()

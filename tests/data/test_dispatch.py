@@ -9,12 +9,11 @@ from benchmarks import lengths as wikipedia
 from hotspa_jax.config import BucketConfig
 from hotspa_jax.data.dispatch import POLICIES, by_cost, by_length, predicted_seconds
 from hotspa_jax.data.packing import write_row
-from hotspa_jax.meshes.route import choose_route
 from hotspa_jax.meshes.strategy import resolve_buckets
-from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.planner.costs import CostModel, useful_flops
-from hotspa_jax.planner.machines import GPUS
+from hotspa_jax.planner.costs import CostModel, Pricing, useful_flops
+from hotspa_jax.planner.machines import NODES
+from hotspa_jax.planner.network import Network
 
 MODEL = resolve_architecture({"preset": "llama2-7b"})
 CHAINS = {
@@ -28,7 +27,8 @@ CHAINS = {
 @functools.cache
 def costs_of(chain):
     buckets = resolve_buckets([BucketConfig(**bucket) for bucket in CHAINS[chain]], 8, MODEL)
-    return CostModel(MODEL, choose_route(weight_specs(MODEL), np.dtype("float16"), buckets, (0,) * 8), GPUS["H100"])
+    pricing = Pricing(MODEL, np.dtype("float16"), Network([NODES["H100"]]))
+    return CostModel(pricing, pricing.route(buckets))
 
 
 def rows_of(parts, lengths):

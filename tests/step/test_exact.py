@@ -11,8 +11,8 @@ from flax import nnx
 
 from hotspa_jax import Trainer
 from hotspa_jax.config import Config
+from hotspa_jax.data import dispatch
 from hotspa_jax.model import context, vocabulary
-from hotspa_jax.step import feed
 
 # Nothing here divides: not the layers by the stages, the vocabulary or the MLP by tp, nor the hidden size by
 # fsdp 4. There are fewer key-value heads than tensor shards, and the embeddings are tied.
@@ -103,7 +103,7 @@ def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
     # At these sizes too: several loss chunks, several laps of zigzag, and several calls for a bucket.
     monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
     monkeypatch.setattr(context, "STRIPE", 2)
-    monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
+    monkeypatch.setattr(dispatch, "TOKENS_PER_CALL", 32)
     biases = dict.fromkeys(("attention_bias", "mlp_bias"), chain == "context and fsdp")
     metrics = assert_step_is_exact(trainer_for(tmp_path, *chain_of(chain), model=AWKWARD | biases), DOCUMENTS)
     assert [bucket["documents"] for bucket in metrics["buckets"]] == [14, 7, 6]
@@ -113,7 +113,7 @@ def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
 @pytest.mark.parametrize("chain", CHAINS)
 def test_lora_trains_its_adapters_alone_and_evaluation_is_exact(chain, tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
-    monkeypatch.setattr(feed, "TOKENS_PER_CALL", 32)
+    monkeypatch.setattr(dispatch, "TOKENS_PER_CALL", 32)
     model = AWKWARD | {"lora": {"rank": 3}, "tie_word_embeddings": chain != "context and fsdp"}
     trainer = trainer_for(tmp_path, *chain_of(chain), optimizer=optax.sgd(1.0, momentum=0.0), model=model)
     trainer.step()  # until B has moved from zero, A has no gradient
