@@ -8,7 +8,7 @@ import numpy as np
 
 POINTS = 400  # of a line; past that, each stands for several steps
 BARS = 60
-LOG_RANGE = 50  # values that spread wider than this factor get a logarithmic axis, where a chart allows one
+LOG_RANGE = 4  # values that spread wider than this factor get a logarithmic axis, unless it starts at zero
 
 Show = Callable[[float], str]
 
@@ -61,12 +61,14 @@ def step_axis(steps: np.ndarray) -> Axis:
     return Axis(first - margin, last + margin, ticks.tolist())
 
 
-def value_axis(low: float, high: float, may_log: bool = False) -> Axis:
+def value_axis(low: float, high: float) -> Axis:
     """From one round number to another."""
-    if may_log and low > 0 and high > LOG_RANGE * low:
-        bottom, top = math.floor(math.log10(low)), math.ceil(math.log10(high))
-        powers = range(bottom, top + 1, math.ceil((top - bottom) / 5))
-        return Axis(10.0**bottom, 10.0**top, [10.0**power for power in powers], log=True)
+    if low > 0 and high > LOG_RANGE * low:
+        powers = np.arange(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+        factors = (1, 1.5, 2, 3, 5, 7) if high < 10 * low else (1, 2, 5) if high < 100 * low else (1,)
+        marks = np.outer(10.0**powers, factors).ravel()
+        marks = marks[np.searchsorted(marks, low, "right") - 1 : np.searchsorted(marks, high) + 1]
+        return Axis(marks[0], marks[-1], marks[:: math.ceil(len(marks) / 8)].tolist(), log=True)
     gap = _round_gap((max(high - low, abs(high) / 20) or 1) / 5)
     bottom = math.floor(low / gap)
     ticks = np.arange(bottom, max(math.ceil(high / gap), bottom + 1) + 1) * gap
@@ -77,7 +79,7 @@ def lines(x: Axis, series: Sequence[Series], show: Show, from_zero: bool = True,
     """Each point is the mean of its steps, in a band from their least to their greatest, so no spike is lost."""
     values = np.concatenate([s.values for s in series])
     values = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-    y = value_axis(min(values.min(), 0) if from_zero else values.min(), values.max(), may_log=True)
+    y = value_axis(min(values.min(), 0) if from_zero else values.min(), values.max())
     shapes, legend, readings = [], [], dict[float, list[str]]()
     for one in (s for s in series if not np.isnan(s.values).all()):
         first, last, mean, least, most = _pool(one.steps, one.values, x, POINTS)

@@ -34,8 +34,8 @@ def find_parts(history: History) -> list[Part]:
     for number, max_len in enumerate(np.unique(table["max_len"][~np.isnan(table["max_len"])])):
         own, name = table["max_len"] == max_len, f"≤ {max_len:,.0f}"
         share = np.nansum(table["documents"][own]) / documents if documents else None
-        color = f"bucket{number % COLORS}"
-        buckets.append(Part("bucket", f"Bucket {name}", color, by_step("seconds", own), _ran(history, own), share))
+        color, detail = f"bucket{number % COLORS}", _strategies(history, own)
+        buckets.append(Part("bucket", f"Bucket {name}", color, by_step("seconds", own), detail, share))
         switches.append(Part("switch", f"Switch to {name}", "switch", by_step("switch_seconds", own)))
     if not len(timed):
         return buckets
@@ -44,10 +44,6 @@ def find_parts(history: History) -> list[Part]:
     return [*buckets, *switches, home, Part("update", "Update", "update", update)]
 
 
-def _ran(history: History, own: np.ndarray) -> str:
-    """A bucket's strategies, each later one with the first timed step that had it."""
-    named = own & ~np.isnan(history.buckets["strategy"])
-    codes, steps = history.buckets["strategy"][named], history.steps["step"][history.buckets["row"][named]]
-    firsts = sorted(np.unique(codes, return_index=True)[1])
-    names = (history.strategies[int(codes[i])] + (f" by step {steps[i]:,.0f}" if i else "") for i in firsts)
-    return "; ".join(names)
+def _strategies(history: History, own: np.ndarray) -> str:
+    codes = history.buckets["strategy"][own]
+    return "; then ".join(history.strategies[int(code)] for code in dict.fromkeys(codes[~np.isnan(codes)]))

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import os
 import secrets
 import struct
 import sys
@@ -118,7 +119,7 @@ class WandB:
         self._run = wandb.init(
             project=config.watch.wandb_project,
             id=sent["id"],
-            name=config.output_dir.resolve().name,
+            name=os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
             dir=config.output_dir,
             config=config.model_dump(mode="json"),
             resume="allow",

@@ -64,8 +64,11 @@ def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]
 
     shown = itertools.count()
 
+    def place(metrics: Metrics) -> str:
+        return f"step {metrics['step']:>{len(str(steps))}}/{steps}"
+
     def line(metrics: Metrics) -> Text:
-        text = f"step {metrics['step']:>{len(str(steps))}}/{steps}  loss {metrics['loss']:.4f}"
+        text = f"{place(metrics)}  loss {metrics['loss']:.4f}"
         if next(shown) == 0:  # it compiles, or loads the programs, so its speed says nothing
             return Text(f"{text}  {metrics['seconds']:.1f} s with start-up")
         recent.append(metrics)
@@ -74,8 +77,15 @@ def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]
         mfu = f"  {metrics['mfu']:.1%} MFU" if metrics["mfu"] else ""
         return Text(f"{text}  {sum(m['tokens'] for m in recent) / seconds:,.0f} tokens/s{mfu}  {left} left")
 
-    if not console.is_terminal:
-        yield lambda metrics: console.print(line(metrics))
-        return
-    with Live(Text("compiling"), console=console, auto_refresh=False) as live:
-        yield lambda metrics: live.update(line(metrics), refresh=True)
+    def show(metrics: Metrics) -> None:
+        if console.is_terminal:
+            live.update(line(metrics), refresh=True)
+        else:
+            console.print(line(metrics))
+        if "eval_loss" in metrics:  # this line stays, above the one that changes
+            loss, perplexity = metrics["eval_loss"], metrics["eval_perplexity"]
+            console.print(f"{place(metrics)}  held-out loss {loss:.4f}  perplexity {perplexity:.5g}")
+
+    live = Live(Text("compiling"), console=console, auto_refresh=False)
+    with live if console.is_terminal else contextlib.nullcontext():
+        yield show
