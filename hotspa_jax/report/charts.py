@@ -101,7 +101,7 @@ def lines(x: Axis, series: Sequence[Series], show: Show, from_zero: bool = True,
         shapes.append(Shape("dots", faults.color, "".join(f"M{at:g},0h0" for at in places)))
         legend.append((faults.label, faults.color))
     texts = [(at, "\n".join(parts)) for at, parts in sorted(readings.items())]
-    return Chart(x.labels(short), y.labels(show), shapes, legend, texts)
+    return Chart(_step_labels(x), y.labels(show), shapes, legend, texts)
 
 
 def stacks(x: Axis, series: Sequence[Series], show: Show) -> Chart:
@@ -120,12 +120,12 @@ def stacks(x: Axis, series: Sequence[Series], show: Show) -> Chart:
         (at, "\n".join([_span(start, end), *(f"{s.label} {show(h)}" for s, h in zip(series, bar, strict=True) if h)]))
         for at, start, end, bar in zip(across.tolist(), first, last, heights.T, strict=True)
     ]
-    return Chart(x.labels(short), y.labels(show), shapes, [(s.label, s.color) for s in series], readings)
+    return Chart(_step_labels(x), y.labels(show), shapes, [(s.label, s.color) for s in series], readings)
 
 
-def short(value: float) -> str:
+def short(value: float, digits: int = 3) -> str:
     """Such as 0.25, 3e-05, 950 and 12.3k."""
-    value = float(f"{value:.4g}" if abs(value) < 1000 else f"{value:.3g}")
+    value = float(f"{value:.4g}" if abs(value) < 1000 else f"{value:.{digits}g}")
     for size, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):
         if size <= abs(value) < 1000 * size:
             return f"{value / size:g}{suffix}"
@@ -140,6 +140,11 @@ def _pool(steps: np.ndarray, values: np.ndarray, x: Axis, count: int) -> tuple[n
     mean = np.add.reduceat(np.nan_to_num(values), starts) / np.where(known, known, np.nan)
     extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
     return steps[starts], np.maximum.reduceat(steps, starts), mean, *extremes
+
+
+def _step_labels(x: Axis) -> list[tuple[float, str]]:
+    thousands = all(tick % 1000 == 0 for tick in x.ticks)
+    return x.labels(lambda step: short(step, digits=6) if thousands else f"{step:,.0f}")
 
 
 def _round_gap(least: float) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from hotspa_jax.errors import InputError
 from hotspa_jax.run.folder import check_format
 
 BLOCK_BYTES = 2**24
+NOT_FINITE = re.compile(rb": ?(NaN|-?Infinity)\b")  # as Python's json writes them, though a run writes null
 STEP_FIELDS = (
     *("step", "loss", "grad_norm", "lr", "loss_scale", "eval_loss", "eval_targets", "tokens", "targets", "padding"),
     *("seconds", "reduce_seconds", "update_seconds", "compiles", "state_bytes", "mfu", "peak_memory_bytes"),
@@ -109,6 +111,8 @@ def _parse(lines: list[bytes], path: Path, number: int) -> list[pa.Table]:
                 return [table]
             problem = "it has no step"
     except pa.ArrowInvalid as error:
+        if NOT_FINITE.search(text):
+            return _parse([NOT_FINITE.sub(b": null", line) for line in lines], path, number)
         problem = str(error).removesuffix(" in row 0")
     if len(lines) == 1:
         raise InputError(f"{path}, line {number}: not a step's metrics ({problem}): {text!r:.60}")

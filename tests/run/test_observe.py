@@ -2,8 +2,8 @@ import io
 from types import SimpleNamespace
 
 import pytest
-
 from rich.console import Console
+
 from hotspa_jax import Trainer
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.run import observe
