@@ -13,7 +13,7 @@ from hotspa_jax.model import Row, contract, expand, llama, register
 class Qwen3(llama.Llama):
     model_type: Literal["qwen3"] = "qwen3"
     head_dim: int = 128
-    use_sliding_window: Literal[False] = False  # a field that is declared is checked, and so refused by name
+    sliding_window: None = None  # Qwen3's is for some layers only, so any value is refused
 
     def layer(self, rngs: nnx.Rngs) -> nnx.Module:
         layer = llama.Layer(self, rngs)

@@ -19,20 +19,6 @@ from hotspa_jax.meshes.strategy import Dimensions
 STRIPE = 128  # the kernels' block: narrower stripes would be skipped less
 
 
-def traffic(heads: int, kv_heads: int, trading: int, gathering: int) -> float:
-    """Heads received by a device for each token of the row, over a layer's forward and backward pass."""
-    trades = 2 * 2 * (heads + kv_heads) * (trading - 1) / trading / (trading * gathering)
-    gathers = 3 * 2 * kv_heads / trading * (gathering - 1) / gathering  # the backward pass gathers again
-    return trades + gathers
-
-
-def trading_axes(factors: list[int], heads: int, kv_heads: int) -> int:
-    """How many of the degree's first factors should trade, for the least traffic. Heads are a tensor shard's."""
-    degrees = {n: math.prod(factors[:n]) for n in range(len(factors) + 1)}
-    usable = [n for n, degree in degrees.items() if kv_heads % degree == 0]
-    return min(usable, key=lambda n: traffic(heads, kv_heads, degrees[n], math.prod(factors[n:])))
-
-
 class Split(NamedTuple):
     trading_axes: int  # how many of the degree's first factors trade; the others gather
     traffic: float  # heads received by a device for each token of the row, over a layer's forward and backward pass
@@ -45,7 +31,9 @@ def split_context(model: Dimensions, tp: int, factors: Sequence[int]) -> Split:
     for axes in range(len(factors) + 1):
         trading, gathering = math.prod(factors[:axes]), math.prod(factors[axes:])
         if kv_heads % trading == 0:
-            splits.append(Split(axes, traffic(heads, kv_heads, trading, gathering)))
+            trades = 2 * 2 * (heads + kv_heads) * (trading - 1) / trading / (trading * gathering)
+            gathers = 3 * 2 * kv_heads / trading * (gathering - 1) / gathering  # the backward pass gathers again
+            splits.append(Split(axes, trades + gathers))
     return min(splits, key=lambda split: split.traffic)
 
 

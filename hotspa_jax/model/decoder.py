@@ -66,11 +66,13 @@ class Architecture(Section, abc.ABC):
     def transformers_config(self) -> dict[str, Any]:
         """The config.json of an export, in the spellings that Transformers 4 and 5 both read."""
         fields = self.model_dump(mode="json", exclude={"lora"}, exclude_none=True)
-        fields |= {old: fields[field] for old, field in self.spellings}
+        fields |= {old: fields[field] for old, field in self.spellings} | {"num_key_value_heads": self.kv_heads}
         if self.partial_rotary_factor == 1 == type(self).model_fields["partial_rotary_factor"].default:
             del fields["partial_rotary_factor"]
         if self.rope_scaling:
             fields["rope_scaling"] = self.rope_scaling.transformers_config(self.max_position_embeddings)
+            if self.rope_scaling.rope_type != "linear":  # the other kinds keep the original in a field of their own
+                fields["max_position_embeddings"] = self.context
         return {"architectures": [self.transformers_class or f"{type(self).__name__}ForCausalLM"], **fields}
 
     @property

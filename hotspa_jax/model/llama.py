@@ -35,9 +35,9 @@ class Llama(Architecture):
             return fields
         if self.sliding_window and biases:
             raise InputError("Transformers has no Llama with both sliding_window and biases, so it cannot be exported")
-        if self.sliding_window or (self.model_type == "mistral" and not biases):  # its defaults are Mistral 7B's
-            fields |= {"architectures": ["MistralForCausalLM"], "sliding_window": self.sliding_window}
-            return fields | {"model_type": "mistral", "num_key_value_heads": self.kv_heads}
+        if self.sliding_window or (self.model_type == "mistral" and not biases):
+            window = {"sliding_window": self.sliding_window}  # left out, it would be 4096
+            return fields | window | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
         return fields | {"model_type": "llama"}
 
 

@@ -106,4 +106,6 @@ def test_an_exported_config_means_the_same_model(section):
     model = resolve_architecture(section)
     again = resolve_architecture(model.transformers_config())
     np.testing.assert_array_equal(again.rotation(jnp.arange(9)), model.rotation(jnp.arange(9)))
-    assert again.model_dump(exclude={"rope_scaling"}) == model.model_dump(exclude={"rope_scaling"})
+    respelled = {"rope_scaling", "max_position_embeddings", "num_key_value_heads"}
+    assert again.model_dump(exclude=respelled) == model.model_dump(exclude=respelled)
+    assert (again.context, again.kv_heads) == (model.context, model.kv_heads)
