@@ -19,7 +19,7 @@ log = logging.getLogger("hotspa_jax")
 
 
 class Writer:
-    """Each method yields pieces of text as they come. The weights are read when the first prompt has passed."""
+    """Each method yields pieces of text as they come."""
 
     def __init__(self, run: StoredRun, files: TokenizerFiles | None, sampler: Sampler, limit: int) -> None:
         if files is None or files.tokenizer is None:
@@ -36,6 +36,7 @@ class Writer:
         """An answer to each question. The oldest turns are forgotten when the context has no room for an answer."""
         template, messages = ChatTemplate(self._files), []
         room = self._context - min(self._limit, self._context // 2)
+        _ = self._generator  # the wait comes before the first question
         for question in questions:
             messages.append({"role": "user", "content": _checked(question)})
             while len(ids := template.prompt(messages).tolist()) > room and len(messages) > 1:

@@ -3,9 +3,9 @@ import pytest
 from hotspa_jax import Trainer
 from hotspa_jax.config import Config
 
-# Grouped keys, a window, scaled RoPE and adapters: all that an export or a cache could lose.
+# A vocabulary that tp pads, grouped keys, a window, scaled RoPE and adapters: all that an export could get wrong.
 MODEL = {
-    "vocab_size": 256,
+    "vocab_size": 257,
     "hidden_size": 16,
     "intermediate_size": 24,
     "num_hidden_layers": 2,
@@ -27,11 +27,11 @@ def trained(tmp_path_factory):
         "output_dir": folder,
         "steps": 2,
         "precision": "fp32",
-        "cpu_devices": 1,
+        "cpu_devices": 2,
         "model": MODEL,
         "data": {"batch_documents": 2},
         "optimizer": {"lr": 0.05, "schedule": "constant"},
-        "buckets": [{"max_len": 32}],
+        "buckets": [{"max_len": 32, "tp": 2}],
     }
     trainer = Trainer(Config.parse(settings, "test"), documents=["one text", "and another"])
     trainer.fit()
