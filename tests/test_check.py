@@ -47,6 +47,14 @@ def test_every_kind_of_strategy_compiles_for_h100s_with_the_hopper_kernel():
     assert {"all-gather", "reduce-scatter"} <= sharded.keys() and "collective-permute" in pipelined
 
 
+@pytest.mark.slow
+def test_fp16_lora_and_8_bit_adam_compile_together_with_the_triton_kernel():
+    small = "model.num_hidden_layers=2", "model.hidden_size=512", "model.num_attention_heads=4", "model.vocab_size=512"
+    saving = "precision=fp16", "optimizer.name=adamw8bit", "model.lora={rank: 8}", "model.num_key_value_heads=2"
+    _, report = check("a100", "buckets=[{max_len: 2048, fsdp: 2, tp: 2, pp: 2}]", *small, *saving)
+    assert (report["fits"], report["attention"]) == (True, "triton")
+
+
 def test_gpus_that_do_not_fit_the_buckets_are_refused(capsys):
     assert main(["check", "--config", SEVEN_B, "--gpu", "h100", "--gpus", "16"]) == 2
     assert "takes 8 devices, but the job has 16" in capsys.readouterr().err

@@ -55,6 +55,15 @@ def test_recompute_keeps_only_what_it_says():
         assert floats <= used / (4 * tokens * layers) < floats + 1.5 * hidden, remat
 
 
+def test_evaluation_and_lora_hold_no_gradient_of_the_model():
+    program = program_of(1, {"max_len": 256}, num_hidden_layers=32)
+    forward = dataclasses.replace(program, trains=False).compile().memory_analysis()
+    assert forward.output_size_in_bytes < 100 and forward.temp_size_in_bytes < 0.1 * temporary_bytes(program)
+    lora = program_of(1, {"max_len": 16}, hidden_size=128, intermediate_size=512, lora={"rank": 1})
+    sizes = lora.compile().memory_analysis()
+    assert sizes.output_size_in_bytes < 0.02 * sizes.argument_size_in_bytes
+
+
 def test_no_second_gradient_is_built():
     program = program_of(1, {"max_len": 16}, num_hidden_layers=32, hidden_size=128, intermediate_size=512)
     sizes = program.compile().memory_analysis()
