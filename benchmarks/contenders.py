@@ -17,6 +17,7 @@ from hotspa_jax.data.corpus import open_corpus
 from hotspa_jax.meshes.strategy import resolve_buckets
 from hotspa_jax.model.decoder import random_weights
 from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.planner.network import Network
 from hotspa_jax.run.peers import exchange
 from hotspa_jax.step.feed import Work, prepare
 from hotspa_jax.step.hot import DTYPES, HotStep
@@ -46,9 +47,9 @@ def layouts() -> Iterator[dict[str, int]]:
 class Ours:
     """What `Trainer.step` runs, with no log and no checkpoint."""
 
-    def __init__(self, buckets: Buckets, dispatch: str = "by_cost") -> None:
+    def __init__(self, buckets: Buckets, dispatch: str = "by_cost", network: Network | None = None) -> None:
         resolved = resolve_buckets([BucketConfig(**bucket) for bucket in buckets], rig.PROCESSES, MODEL)
-        self.hot = HotStep(MODEL, DTYPES["fp32"], "portable", resolved, DATA, jax.devices(), HOSTS, exchange)
+        self.hot = HotStep(MODEL, DTYPES["fp32"], "portable", resolved, DATA, jax.devices(), HOSTS, exchange, network)
         self.update, self.dispatch = build_update(OPTIMIZER, 1, self.hot), dispatch
         self.update.compile()
         self.hot.compile()

@@ -28,6 +28,8 @@ GPUS_PER_HOST = 8
 
 def check(config: Config, gpu: str, gpus: int, hosts: int | None = None) -> dict[str, Any]:
     """No data and no weights are read. Without `hosts`, each has 8 GPUs."""
+    if not config.buckets:
+        raise InputError("buckets: is auto, so there is nothing to check yet; hotspa plan writes a config with buckets")
     hosts = hosts or -(-gpus // GPUS_PER_HOST)
     if gpus % hosts:
         raise InputError(f"--gpus {gpus} cannot be shared equally among {hosts} hosts; set --hosts")

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from hotspa_jax.config import Config
+from hotspa_jax.auto import Auto, job_network
+from hotspa_jax.config import BucketConfig, Config
 from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.errors import InputError
 from hotspa_jax.evaluation import HeldOut, describe
 from hotspa_jax.meshes.devices import configure_backend, job_devices
 from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
@@ -59,12 +61,15 @@ class Trainer:
         documents: Iterable[Any] | None = None,
     ) -> None:
         # Check everything before anything compiles, the cheapest first.
-        self.config, self._optimizer = config, optimizer
+        self._optimizer, self._compiled = optimizer, False
         configure_backend(config.cpu_devices)
         self._run = Run(config)
         with together():
             self._architecture = model = resolve_architecture(config.model)
+        self.config = self._run.config = config = config.for_context(model.context)
         self._devices, self._hosts = job_devices(config.cpu_devices)
+        with together():
+            self._network = job_network(config, model, self._devices, self._hosts)
         self._console = RunConsole(quiet=jax.process_index() > 0)
         buckets = resolve_buckets(config.buckets, len(self._devices), model)
         if config.max_len > model.context:
@@ -90,7 +95,12 @@ class Trainer:
             if config.precision == "fp16":
                 kept = stored and stored.loss_scale
                 self._scale = LossScale(**kept) if kept else LossScale.first(config.max_len)
-            self._plan(buckets)
+            if buckets:
+                self._plan(buckets)
+            else:
+                self._run.compile_early()
+                Auto(config, model, self._corpus, self._network, self._devices).choose(self._try)
+            self._open_stream()
             self._state = self._run.begin(self._update.like) or self._first_state(pretrained)
 
     def fit(self) -> None:
@@ -162,12 +172,14 @@ class Trainer:
         """Run the following steps under other buckets, given as in a config. The results do not change."""
         data = self.config.data.model_copy(update={"max_len": self.config.max_len})
         config = Config.parse({**dict(self.config), "data": data, "buckets": buckets}, "set_buckets")
-        resolved = resolve_buckets(config.buckets, len(self._devices), self._architecture)
+        if not (resolved := resolve_buckets(config.buckets, len(self._devices), self._architecture)):
+            raise InputError("set_buckets: takes a list of buckets; auto is for a run's start")
         require_same({"buckets": config.model_dump(mode="json")["buckets"]})
         self.config = self._run.config = config
         self._stream.close()
         with _own_settings():
             self._plan(resolved)
+        self._open_stream()
         self._state = reshard(self._state, self._update.shardings, donate=True)
 
     def _train(self) -> Metrics:
@@ -175,6 +187,9 @@ class Trainer:
         with record_compiles() as compiles, _own_settings():
             if not self._compiled:
                 self._compile()
+                if pool := memory_pool(self._devices):
+                    refuse_what_cannot_fit(find_peaks(self._hot, self._update), pool)
+                self._compiled = True
             with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as watch:
                 sums = self._hot(self._state.weights, work.calls, watch, scale)
                 self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets, scale)
@@ -201,10 +216,17 @@ class Trainer:
 
     def _plan(self, buckets: Sequence[Bucket]) -> None:
         computing = self._architecture, DTYPES[self.config.precision], self._kernel
-        self._hot = HotStep(*computing, buckets, self.config.data, self._devices, self._hosts, exchange)
+        self._hot = HotStep(*computing, buckets, self.config.data, self._devices, self._hosts, exchange, self._network)
         self._update = build_update(self.config.optimizer, self.steps, self._hot, self._optimizer)
         self._compiled = False
-        self._open_stream()
+
+    def _try(self, buckets: tuple[BucketConfig, ...]) -> int:
+        """Take up the planner's buckets, and return their compiled peak of memory."""
+        self.config = self._run.config = self.config.model_copy(update={"buckets": buckets})
+        self._plan(resolve_buckets(buckets, len(self._devices), self._architecture))
+        self._compile()
+        self._compiled = True
+        return find_peaks(self._hot, self._update).overall
 
     def _open_stream(self) -> None:
         hot, policy = self._hot, self.config.dispatch
@@ -227,9 +249,6 @@ class Trainer:
         with self._run.caching():
             self._update.compile()
             self._hot.compile(evaluation=self._held_out is not None)
-        if pool := memory_pool(self._devices):
-            refuse_what_cannot_fit(find_peaks(self._hot, self._update), pool)
-        self._compiled = True
 
     def _first_state(self, pretrained: Pretrained | None) -> TrainState:
         home: Any = self._update.shardings.weights

@@ -18,9 +18,9 @@ def run(arguments: argparse.Namespace) -> None:
     from hotspa_jax.run.display import RunConsole
 
     console = RunConsole()
-    corpus = corpus_for(config, resolve_architecture(config.model).vocab_size, console)
+    model = resolve_architecture(config.model)
+    corpus = corpus_for(config.for_context(model.context), model.vocab_size, console)
     console.print(corpus.summary)
     if corpus.parts:
         console.print(mixture_table(corpus))
-    bounds = [] if isinstance(config.buckets, str) else [bucket.max_len for bucket in config.buckets]
-    console.print(length_table(corpus, bounds))
+    console.print(length_table(corpus, [bucket.max_len for bucket in config.buckets]))

@@ -111,7 +111,7 @@ def written_by(config: Config) -> list[Written]:
     """A run's own files, which are not data. By name, because data may lie beside them."""
     folder, programs = config.output_dir, r"[^/]+-(cache|atime)|xla_gpu_[^/]+|checked|\.lockfile"
     return [
-        (folder, r"run\.json|metrics\.jsonl(\.\d+)?|report\.html"),
+        (folder, r"run\.json|plan\.(json|partial)|metrics\.jsonl(\.\d+)?|report\.html"),
         (folder / "tensorboard", r"events\.out\.tfevents\.[^/]+"),
         (folder / "wandb", r"[^/]+"),
         (folder / KEPT, r"[^/]+"),

@@ -22,6 +22,7 @@ STRIPE = 128  # the kernels' block: narrower stripes would be skipped less
 class Split(NamedTuple):
     trading_axes: int  # how many of the degree's first factors trade; the others gather
     traffic: float  # heads received by a device for each token of the row, over a layer's forward and backward pass
+    traded: float  # the share of them that comes by trading
 
 
 def split_context(model: Dimensions, tp: int, factors: Sequence[int]) -> Split:
@@ -33,7 +34,7 @@ def split_context(model: Dimensions, tp: int, factors: Sequence[int]) -> Split:
         if kv_heads % trading == 0:
             trades = 2 * 2 * (heads + kv_heads) * (trading - 1) / trading / (trading * gathering)
             gathers = 3 * 2 * kv_heads / trading * (gathering - 1) / gathering  # the backward pass gathers again
-            splits.append(Split(axes, trades + gathers))
+            splits.append(Split(axes, trades + gathers, trades and trades / (trades + gathers)))
     return min(splits, key=lambda split: split.traffic)
 
 

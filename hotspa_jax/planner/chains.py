@@ -4,12 +4,14 @@ The estimate pours each batch's tokens, the longest documents first, into one bu
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.planner.costs import Pricing
 from hotspa_jax.planner.options import Option
 
@@ -24,6 +26,10 @@ class Link(NamedTuple):
     max_len: int
     rows: float  # in a step that runs it, over all replicas
     pairs: float  # of a row
+
+    @property
+    def bucket(self) -> Bucket:
+        return dataclasses.replace(self.option.bucket, max_len=self.max_len)
 
 
 class Chain(NamedTuple):

@@ -111,6 +111,10 @@ def describe(cluster: Cluster) -> str:
     return " + ".join(f"{count} x {node.gpus} {node.name}" for node, count in cluster.items())
 
 
+def in_runs(nodes: Sequence[Node]) -> str:
+    return ", ".join(f"{len(list(run))} {name}" for name, run in itertools.groupby(node.name for node in nodes))
+
+
 def price_of(nodes: Sequence[Node]) -> float | None:
     """For an hour."""
     prices = [node.price for node in nodes if node.price is not None]
@@ -127,15 +131,15 @@ def rentals(cluster: Cluster) -> list[Cluster]:
     return sorted(filter(None, parts), key=gpus_of)
 
 
-def orders(cluster: Cluster) -> list[tuple[Node, ...]]:
-    """Every order of a few nodes. Of many, each kind side by side, starting anywhere, or dealt out evenly."""
-    every = list(itertools.islice(_permutations(dict(cluster)), ALL_ORDERS + 1)) if len(cluster) > 1 else []
-    if 0 < len(every) <= ALL_ORDERS:
+def orders(cluster: Cluster, most: int = ALL_ORDERS) -> list[tuple[Node, ...]]:
+    """Every order, if there are at most `most`. Or else each kind side by side, starting anywhere, or dealt evenly."""
+    every = list(itertools.islice(_permutations(dict(cluster)), most + 1))
+    if len(every) <= most:
         return every
     row = [node for node, count in cluster.items() for _ in range(count)]
     places = [(n + 0.5) / count for count in cluster.values() for n in range(count)]
     dealt = [row[n] for n in sorted(range(len(row)), key=places.__getitem__)]
-    starts = {*itertools.accumulate(cluster.values()), *range(0, len(row), -(-len(row) // 16))}
+    starts = {*itertools.accumulate(cluster.values()), *range(0, len(row), -(-len(row) // max(most // 2 - 2, 1)))}
     turned = [row[start:] + row[:start] for start in sorted(starts)]
     return list(dict.fromkeys(tuple(way) for order in [*turned, dealt] for way in (order, order[::-1])))
 

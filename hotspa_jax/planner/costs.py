@@ -97,7 +97,9 @@ class Pricing:
     def _sort_replicas(self, placement: Placement) -> list[Replicas]:
         roles = placement.dp, placement.pp, placement.fsdp, placement.cp, placement.tp
         grid = np.argsort(placement.ranks(sum(roles, ()))).reshape([placement.size(axes) for axes in roles])
-        return self.network.replicas(grid)
+        factors = [placement.factors[axis] for axis in placement.cp]
+        split = split_context(self.model, placement.size(placement.tp), factors)
+        return self.network.replicas(grid, math.prod(factors[: split.trading_axes]), split.traded)
 
 
 class RowCost(NamedTuple):
@@ -108,7 +110,10 @@ class RowCost(NamedTuple):
 
     @classmethod
     def of(cls, rows: RowCosts, chunks: np.ndarray) -> "RowCost":
-        return cls(*(float(rows.members.sum() / (rows.members / part).sum()) for part in rows.slowest(chunks)))
+        fixed, pair = rows.slowest(chunks)
+        speeds = rows.members / fixed
+        mean = float(rows.members.sum() / speeds.sum())
+        return cls(mean, mean * float(np.average(pair / fixed, weights=speeds)))
 
 
 class CostModel:

@@ -88,6 +88,18 @@ def known_gpu(device_kind: str) -> Gpu | None:
     return node.gpu if (node := known_node(device_kind)) else None
 
 
+def gpu_name(platform: str, device_kind: str) -> str:
+    """As cluster files and profiles call it."""
+    gpu = CPU.gpu if platform == "cpu" else known_gpu(device_kind)
+    return gpu.name if gpu else device_kind
+
+
+def resized(node: Node, gpus: int) -> Node:
+    """With this many of its GPUs, and their share of its link to other nodes."""
+    between = node.between._replace(bandwidth=node.between.bandwidth * gpus / node.gpus)
+    return dataclasses.replace(node, gpus=gpus, between=between)
+
+
 def machine_for(platform: str, device_kind: str) -> Node:
     """Dispatch needs only the ratios, so a GPU that is not listed passes for an A100."""
     return CPU if platform == "cpu" else known_node(device_kind) or NODES["A100"]

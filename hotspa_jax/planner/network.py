@@ -1,13 +1,12 @@
 """Nodes in a row, and what collectives and sends cost among their GPUs."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hotspa_jax.planner.machines import Gpu, Link, Node
+from hotspa_jax.planner.machines import Gpu, Link, Node, resized
 
 FREE = Link(np.inf, 0.0)
 
@@ -46,22 +45,18 @@ class Network:
     @classmethod
     def of(cls, node: Node, hosts: Sequence[int]) -> "Network":
         """Nodes like `node`, each with as many of its GPUs, and as much of its link, as `hosts` gives it."""
+        return cls([resized(node, gpus) for gpus in collections.Counter(hosts).values()])
 
-        def resized(gpus: int) -> Node:
-            between = node.between._replace(bandwidth=node.between.bandwidth * gpus / node.gpus)
-            return dataclasses.replace(node, gpus=gpus, between=between)
-
-        return cls([resized(gpus) for gpus in collections.Counter(hosts).values()])
-
-    def gather(self, groups: np.ndarray) -> np.ndarray:
+    def gather(self, groups: np.ndarray, all_to_all: bool = False) -> np.ndarray:
         """groups: [..., members] of GPUs -> [..., 2]: the seconds a byte and the latency of each group's all-gather.
 
-        It crosses between nodes and then spreads inside each, while all other groups do the same.
+        It crosses between nodes once and then spreads inside each, while all other groups do the same. In an
+        all-to-all with a result of the same size, each GPU's bytes cross by themselves.
         """
         spans = 1 + np.count_nonzero(np.diff(np.sort(self._hosts[groups])), axis=-1)
         local = groups.shape[-1] / spans
-        inside = np.stack([1 - 1 / local, local > 1], axis=-1)
-        across = np.stack([(1 - 1 / spans) / local, np.ceil(np.log2(spans))], axis=-1)
+        inside = np.stack([(1 - 1 / local) / (spans if all_to_all else 1), local > 1], axis=-1)
+        across = np.stack([(1 - 1 / spans) / (1 if all_to_all else local), np.ceil(np.log2(spans))], axis=-1)
         return inside * self._within[groups].max(axis=-2) + across * self._between[groups].max(axis=-2)
 
     def send(self, senders: np.ndarray, receivers: np.ndarray) -> np.ndarray:
@@ -75,10 +70,19 @@ class Network:
             ends.append(costs)
         return np.where(crosses[..., None], np.maximum(*ends), self._within[senders])
 
-    def replicas(self, grid: np.ndarray) -> list[Replicas]:
-        """grid: [dp, pp, fsdp, cp, tp] of GPUs. Sorts the replicas into kinds."""
-        dp, pp = grid.shape[:2]
-        costs = [self.gather(np.moveaxis(grid, axis, -1)) for axis in (4, 3, 2)]
+    def replicas(self, grid: np.ndarray, trading: int = 1, traded: float = 0) -> list[Replicas]:
+        """grid: [dp, pp, fsdp, cp, tp] of GPUs. Sorts the replicas into kinds.
+
+        Groups of `trading` context shards get the share `traded` of their traffic by all-to-all, and gather the rest.
+        """
+        dp, pp, fsdp, cp, tp = grid.shape
+        context = np.zeros((dp, pp, 2))
+        for axis, share in (3, traded), (4, 1 - traded):
+            groups = np.moveaxis(grid.reshape(dp, pp, fsdp, trading, -1, tp), axis, -1)
+            if (size := groups.shape[-1]) > 1:
+                cost = self.gather(groups, all_to_all=axis == 3).reshape(dp, pp, -1, 2).max(axis=2)
+                context += cost * (share * (1 - 1 / cp) / (1 - 1 / size), 1)
+        costs = [self.gather(grid), context, self.gather(np.moveaxis(grid, 2, -1))]
         costs.append(self.send(grid, np.roll(grid, -1, axis=1)))
         bits = np.bitwise_or.reduce(self._bits[grid].reshape(dp, pp, -1, 1), axis=2)
         table = np.concatenate([bits, *(cost.reshape(dp, pp, -1, 2).max(axis=2) for cost in costs)], axis=2)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotspa_jax.meshes.placement import Placement, device_factors, placements
-from hotspa_jax.meshes.strategy import Bucket, Strategy, even_chunks, row_unit, tensor_degrees
+from hotspa_jax.meshes.strategy import Bucket, Dimensions, Strategy, even_chunks, row_unit, tensor_degrees
 from hotspa_jax.planner.costs import Pricing, RowCost
 from hotspa_jax.planner.memory import MemoryModel
 from hotspa_jax.planner.rows import cut
@@ -34,12 +34,10 @@ def row_sizes(max_len: int) -> list[int]:
     return sorted({max_len} | {size for size in sizes if max(max_len / 64, 128) <= size <= longest and not size % 128})
 
 
-def strategies(pricing: Pricing) -> Iterator[Strategy]:
+def strategies(model: Dimensions, devices: int, in_a_node: int) -> Iterator[Strategy]:
     """With no recompute. Tensor shards span at most two nodes."""
-    devices, layers = len(pricing.network.hosts), pricing.shape.layers
-    divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    widest = 2 * max(node.gpus for node in pricing.network.nodes)
-    shards = [tp for tp in tensor_degrees(pricing.model) if tp <= widest]
+    divisors, layers = [n for n in range(1, devices + 1) if devices % n == 0], model.num_hidden_layers
+    shards = [tp for tp in tensor_degrees(model) if tp <= 2 * in_a_node]
     for tp, pp, cp, fsdp in itertools.product(shards, divisors, divisors, divisors):
         dp, rest = divmod(devices, tp * pp * cp * fsdp)
         for interleave in INTERLEAVES if pp > 1 else (1,):
@@ -58,7 +56,7 @@ def buckets_of(strategy: Strategy, sizes: Sequence[int]) -> Iterator[Bucket]:
 def find_options(pricing: Pricing, memory: MemoryModel, room: float, sizes: Sequence[int]) -> list[Option]:
     """Each with the least recompute that fits it into `room` bytes."""
     options, factors = [], device_factors(pricing.network.hosts)
-    for strategy in strategies(pricing):
+    for strategy in strategies(pricing.model, memory.devices, max(node.gpus for node in pricing.network.nodes)):
         placement, remats = placements(factors, strategy)[0], list(REMATS)
         moving = _moving(pricing, placement)
         for bucket in buckets_of(strategy, sizes):

@@ -61,5 +61,5 @@ def _sums(costs: CostModel, bucket: Bucket, parts: Sequence[tuple[Assignment, np
     seconds = simulate(fixed, pair, stages.sends[kinds], rounds).reshape(len(parts), -1).max(axis=1).sum()
     work = fixed.sum(axis=(1, 2))[:, None] + pair.sum(axis=(1, 2))[:, None] * loads.reshape(len(kinds), -1)
     busy = np.nansum(work) / (strategy.dp * strategy.fsdp * strategy.pp)
-    rows = np.count_nonzero(~np.isnan(loads))
-    return np.array([tokens, rows, seconds, seconds - busy, busy * stages.talking(float(np.nanmean(loads)))])
+    talking = busy * stages.talking(float(np.nanmean(loads)))
+    return np.array([tokens, np.count_nonzero(~np.isnan(loads)), seconds, seconds - busy, talking])

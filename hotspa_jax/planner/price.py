@@ -1,8 +1,8 @@
 """Time against price, over the clusters that could be rented."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from hotspa_jax.errors import InputError
 from hotspa_jax.planner.cluster import Cluster, describe, price_of
@@ -34,15 +34,12 @@ class Offer(NamedTuple, Generic[P]):
     price: float
 
 
-def sweep(clusters: Sequence[Cluster], search_on: Callable[[Cluster], Search[P]], steps: int) -> list[Offer[P]]:
+def sweep(clusters: Iterable[Cluster], search_on: Callable[[Cluster], Search[P]], steps: int) -> list[Offer[P]]:
     """An offer for each cluster that fits the job. Only one that could reach the front is searched in full."""
 
-    def offer(cluster: Cluster, plan: P) -> Offer[P]:
+    def offer(cluster: Cluster, plan: Any) -> Offer[P]:
         return Offer(cluster, plan, steps * plan.seconds, steps * plan.seconds * (price_of(plan.nodes) or 0) / 3600)
 
-    for node in (node for cluster in clusters for node in cluster):
-        if node.price is None:
-            raise InputError(f"the cluster's {node.name} nodes need a price_per_hour, to weigh time against price")
     searches, offers = [], []
     for cluster in clusters:
         if plan := (search := search_on(cluster)).quick() or search.best():

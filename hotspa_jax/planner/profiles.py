@@ -91,7 +91,10 @@ def read_profile(path: Path) -> Profile:
 
 def write_profile(path: Path, measurements: Sequence[Measurement]) -> None:
     lines = [line.model_dump(exclude_none=True) for line in measurements]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(lines[0]))
-        writer.writeheader()
-        writer.writerows(lines)
+    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(name for line in lines for name in line)))
+    writer.writeheader()
+    writer.writerows(lines)
+    try:
+        path.write_bytes(text.getvalue().encode())
+    except OSError as error:
+        raise InputError(f"cannot write the profile {path}: {error.strerror}") from None

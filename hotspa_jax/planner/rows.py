@@ -17,7 +17,7 @@ class RowCosts:
         most = float(layers.shape.pairs(np.array(tokens)))
         cells = dict.fromkeys(cell for kind in replicas for cell in kind.cells)
         ends = {cell: (layers.layer(cell, tokens, 0), layers.layer(cell, tokens, most)) for cell in cells}
-        empty, full = np.moveaxis([[ends[cell] for cell in kind.cells] for kind in replicas], 2, 0)
+        empty, full = np.moveaxis(np.array([[ends[cell] for cell in kind.cells] for kind in replicas]), 2, 0)
         # Of one layer, [kinds of replica, stages, 2]: forward and backward.
         self._fixed, self._pair = empty, (full - empty) / most
         self._ends = np.zeros((2, *empty.shape))

@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotspa_jax.config import Config
 from hotspa_jax.meshes.placement import Placement
-from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.meshes.strategy import DEGREES, Bucket, even_chunks, row_unit
 from hotspa_jax.planner.chains import Chain, Link, Pouring
-from hotspa_jax.planner.costs import Pricing, shape_of
+from hotspa_jax.planner.costs import Pricing
+from hotspa_jax.planner.job import Job
 from hotspa_jax.planner.machines import POOL, Node
-from hotspa_jax.planner.memory import Memory, MemoryModel
+from hotspa_jax.planner.memory import Memory
 from hotspa_jax.planner.network import Network
 from hotspa_jax.planner.options import Option, find_options, row_sizes, with_strategy
 from hotspa_jax.planner.partition import best_shares
@@ -25,24 +24,8 @@ MOST_BUCKETS = 4
 WORTH_A_BUCKET = 1.01  # each bucket is one more program to compile, so it must gain this much
 SPARE = 0.97  # of the pool, since the memory is predicted
 FINALISTS = 8  # for each count of buckets
-HOPELESS = 1.15  # an estimate this far behind the best prediction gets none of its own
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    config: Config
-    model: Architecture
-    max_len: int
-    batches: Sequence[np.ndarray]  # a sample, each as its documents' lengths
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Only its size matters."""
-        return np.dtype(np.float32 if self.config.precision == "fp32" else np.float16)
-
-    def memory(self, devices: int) -> MemoryModel:
-        config = self.config
-        return MemoryModel(shape_of(self.model), self.dtype.itemsize, config.optimizer.name, config.data, devices)
+DOUBT = 1.04  # an estimate this far behind the best prediction may still be the better plan
+HOPELESS = 1.15  # a cluster whose quick plan is this far from the front is not searched further
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,75 +47,99 @@ class Plan:
         return self.seconds * WORTH_A_BUCKET ** len(self.memory)
 
 
+def settings_of(bucket: Bucket) -> dict[str, Any]:
+    """A bucket as a config gives it, with no key that is at its default but `dp`."""
+    strategy = bucket.strategy
+    interleave, stages = len(strategy.chunks), [sum(stage) for stage in zip(*strategy.chunks, strict=True)]
+    settings: dict[str, Any] = {"max_len": bucket.max_len, "dp": strategy.dp}
+    settings |= {name: getattr(strategy, name) for name in DEGREES if getattr(strategy, name) > 1}
+    optional = [
+        ("remat", strategy.remat, strategy.remat != "none"),
+        ("row_tokens", bucket.row_tokens, bucket.row_tokens >= bucket.max_len + row_unit(strategy.tp, strategy.cp)),
+        ("interleave", interleave, interleave > 1),
+        ("layers_per_stage", stages, strategy.chunks != even_chunks(sum(stages), strategy.pp, interleave)),
+        ("replica_shares", list(strategy.shares), len(set(strategy.shares)) > 1),
+    ]
+    return settings | {name: value for name, value, given in optional if given}
+
+
+Nodes = tuple[Node, ...]
+
+
 class Candidate(NamedTuple):
-    pricing: Pricing
+    nodes: Nodes
     chain: Chain
 
 
 class Search:
-    """Over these orders of one cluster's nodes. `room` is a GPU's memory that a plan may fill."""
+    """Over these orders of one cluster's nodes. `room` is the memory of a GPU that a plan may fill."""
 
-    def __init__(self, job: Job, orders: Sequence[Sequence[Node]], room: float | None = None) -> None:
+    def __init__(self, job: Job, orders: Sequence[Nodes], room: float | None = None) -> None:
         self.job, self.orders, self.memory = job, orders, job.memory(sum(node.gpus for node in orders[0]))
         self.room = room or SPARE * POOL * min(node.gpu.memory for node in orders[0])
-        self.plans: dict[tuple[object, ...], Plan] = {}  # every one that has been predicted
-        self.predicted: dict[int, Plan] = {}  # by the place of its candidate
+        self.predicted: set[int] = set()  # places among the candidates
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._pricing = functools.cache(lambda nodes: Pricing(job.model, job.dtype, Network(nodes)))
         self._fitted = functools.cache(self._fit)
 
     @functools.cached_property
     def candidates(self) -> list[Candidate]:
         """By their estimates, the fastest first."""
-        job, found = self.job, []
-        for nodes in self.orders:
-            pricing = Pricing(job.model, job.dtype, Network(nodes))
-            if options := self.options(pricing):
-                pouring = Pouring(pricing, job.batches, fills_gaps=job.config.dispatch == "by_cost")
-                found += [Candidate(pricing, c) for c in pouring.best_chains(options, job.max_len, MOST_BUCKETS)]
-        return sorted(found, key=lambda candidate: candidate.chain.seconds)
+        return self._estimate(row_sizes(self.job.config.max_len), MOST_BUCKETS)
 
-    def options(self, pricing: Pricing) -> list[Option]:
-        return find_options(pricing, self.memory, self.room, row_sizes(self.job.max_len))
+    def options(self, nodes: Nodes, sizes: Sequence[int]) -> list[Option]:
+        return find_options(self._pricing(nodes), self.memory, self.room, sizes)
 
     def quick(self) -> Plan | None:
-        return self._predict(0) if self.candidates else None
+        """A good plan of at most two buckets."""
+        longest = self.job.config.max_len
+        sizes = [size for size in row_sizes(longest) if size == longest or size.bit_count() == 1]
+        return next((self.finish(nodes, chain.links) for nodes, chain in self._estimate(sizes, 2)), None)
 
     def best(self, below: float = np.inf) -> Plan | None:
-        """The quick plan, if that is far from taking less than `below`."""
-        if (plan := self.quick()) and plan.seconds < HOPELESS * below:
+        """The fastest plan, unless those so far are far from taking less than `below`."""
+        if not self._plans or self.ranked()[0].seconds < HOPELESS * below:
             for count in range(1, MOST_BUCKETS + 1):
                 places = [n for n, candidate in enumerate(self.candidates) if len(candidate.chain.links) == count]
                 for place in places[:FINALISTS]:
-                    if count == 1 or self.candidates[place].chain.seconds < HOPELESS * self.ranked()[0].seconds:
-                        self._predict(place)
-            return self.ranked()[0]
-        return plan
+                    nodes, chain = self.candidates[place]
+                    if count == 1 or chain.seconds * WORTH_A_BUCKET**count < DOUBT * self.ranked()[0].merit:
+                        self.finish(nodes, chain.links)
+                        self.predicted.add(place)
+        return next(iter(self.ranked()), None)
 
     def ranked(self) -> list[Plan]:
-        return sorted(self.plans.values(), key=lambda plan: plan.merit)
+        """Every plan that has been predicted, the best first."""
+        return sorted(self._plans.values(), key=lambda plan: plan.merit)
 
-    def plan(self, pricing: Pricing, buckets: Iterable[Bucket], dispatch: str | None = None) -> Plan:
+    def plan(self, nodes: Nodes, buckets: Iterable[Bucket], dispatch: str | None = None) -> Plan:
         """Of any buckets, whether they fit or not."""
         ordered = sorted(buckets, key=lambda bucket: bucket.max_len)
-        prediction = predict(pricing, ordered, self.job.batches, dispatch or self.job.config.dispatch)
-        return Plan(pricing.network.nodes, prediction, {bucket: self.memory.of(bucket) for bucket in ordered})
+        prediction = predict(self._pricing(nodes), ordered, self.job.batches, dispatch or self.job.config.dispatch)
+        return Plan(nodes, prediction, {bucket: self.memory.of(bucket) for bucket in ordered})
 
-    def finish(self, pricing: Pricing, links: Sequence[Link]) -> Plan:
-        """Each bucket's best partition and shares. Even stages may yet win, since they nest in each other."""
-        even = [dataclasses.replace(link.option.bucket, max_len=link.max_len) for link in links]
-        stops = pricing.route(even).stops
-        fitted = [self._fitted(pricing, link, b, stops[b]) for link, b in zip(links, even, strict=True)]
-        tries = [fitted] + [even] * (len(pricing.network.gpus) == 1 and fitted != even)
+    def finish(self, nodes: Nodes, links: Sequence[Link]) -> Plan:
+        """With each bucket's best partition and shares. Even stages may yet win, since they nest in each other."""
+        pricing, even = self._pricing(nodes), [link.bucket for link in links]
+        stops = pricing.route(even[::-1]).stops
+        fitted = [self._fitted(pricing, link, stops[link.bucket]) for link in links]
+        tries = [fitted, even] if len(pricing.network.gpus) == 1 else [fitted]
         for buckets in tries:
-            if (key := (pricing, *buckets)) not in self.plans:
-                self.plans[key] = self.plan(pricing, buckets)
-        return min((self.plans[pricing, *buckets] for buckets in tries), key=lambda plan: plan.seconds)
+            if (key := (nodes, *buckets)) not in self._plans:
+                self._plans[key] = self.plan(nodes, buckets)
+        return min((self._plans[nodes, *buckets] for buckets in tries), key=lambda plan: plan.seconds)
 
-    def _predict(self, place: int) -> Plan:
-        if place not in self.predicted:
-            self.predicted[place] = self.finish(self.candidates[place].pricing, self.candidates[place].chain.links)
-        return self.predicted[place]
+    def _estimate(self, sizes: Sequence[int], most_buckets: int) -> list[Candidate]:
+        config, found = self.job.config, []
+        for nodes in self.orders:
+            options = self.options(nodes, sizes)
+            if any(option.bucket.max_len >= config.max_len for option in options):
+                pouring = Pouring(self._pricing(nodes), self.job.batches, fills_gaps=config.dispatch == "by_cost")
+                found += [Candidate(nodes, c) for c in pouring.best_chains(options, config.max_len, most_buckets)]
+        return sorted(found, key=lambda candidate: candidate.chain.seconds)
 
-    def _fit(self, pricing: Pricing, link: Link, bucket: Bucket, placement: Placement) -> Bucket:
+    def _fit(self, pricing: Pricing, link: Link, placement: Placement) -> Bucket:
+        bucket = link.bucket
         strategy, interleave = bucket.strategy, len(bucket.strategy.chunks)
         rows = pricing.rows(placement, strategy.remat, bucket.row_tokens)
         runs = rows.runs(interleave, link.option.most_layers, link.pairs)

@@ -95,7 +95,8 @@ class StackSearch:
     @functools.cached_property
     def _survey(self) -> tuple[StackPlan | None, list[tuple[float, Candidate]]]:
         """The best of some balanced plans, and a lower bound for each candidate."""
-        best, below, found = None, np.inf, []
+        found: list[tuple[float, Candidate]] = []
+        best, below = None, np.inf
         for degrees in sorted(self.degrees(), key=self._bounds.guess):
             bounds = self._bounds.of(degrees, below)
             candidates = [Candidate(degrees, nodes) for nodes in self._orders]

@@ -103,6 +103,12 @@ class Run:
         arrays.prepare()
         return state
 
+    def compile_early(self) -> None:
+        """Make the compile cache safe to use before `begin`, which reports it if that fails."""
+        with peers.together(), contextlib.suppress(OSError):
+            if self._leads:
+                self._tidy_cache()
+
     def caching(self) -> contextlib.AbstractContextManager[None]:
         return compiles.caching(self._cache)
 
@@ -206,11 +212,14 @@ class Run:
                 )
             self._log.rewind(self._saved)
             keep_tokenizer(self.config)
-            if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
-                Path(self._cache).mkdir(parents=True, exist_ok=True)
-                compiles.remove_torn_entries(self._cache)
+            self._tidy_cache()
         except OSError as error:
             raise InputError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None
+
+    def _tidy_cache(self) -> None:
+        if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
+            Path(self._cache).mkdir(parents=True, exist_ok=True)
+            compiles.remove_torn_entries(self._cache)
 
     def _file_sizes(self) -> list[int]:
         sources, _ = find_sources(self.config.data.files, cache_dir_of(self.config), written_by(self.config))

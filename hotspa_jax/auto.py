@@ -1,0 +1,139 @@
+"""`buckets: auto`: plans for the present devices, holds the plan against compiled memory, and keeps it for resumes."""
+
+import collections
+import dataclasses
+import functools
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from hotspa_jax.config import BucketConfig, Config
+from hotspa_jax.data.corpus import Corpus
+from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.planner.cluster import read_cluster
+from hotspa_jax.planner.job import Job, as_profiled
+from hotspa_jax.planner.machines import POOL, Node, gpu_name, machine_for, resized
+from hotspa_jax.planner.network import Network
+from hotspa_jax.planner.search import SPARE, Search, settings_of
+from hotspa_jax.planner.shortfall import nothing_fits
+from hotspa_jax.planner.units import show_bytes
+from hotspa_jax.reshard.transfers import Hosts
+from hotspa_jax.run import peers
+from hotspa_jax.run.folder import FORMAT, check_format
+from hotspa_jax.run.observe import memory_pool
+
+log = logging.getLogger("hotspa_jax")
+KEPT = "plan.json"
+TRIES = 5
+
+Buckets = tuple[BucketConfig, ...]
+
+
+def job_network(config: Config, model: Architecture, devices: Sequence[jax.Device], hosts: Hosts) -> Network:
+    """The job's hosts, each as `planner.cluster` describes its kind of GPU, or else as its datasheet does."""
+    kinds = list(read_cluster(config.planner.cluster)) if config.planner.cluster else None
+
+    @functools.cache
+    def node(platform: str, kind: str, gpus: int) -> Node:
+        if kinds is None:
+            return as_profiled(resized(machine_for(platform, kind), gpus), config, model)
+        name = gpu_name(platform, kind).lower()
+        named = [node for node in kinds if node.gpu.name.lower() == name]
+        named = named or [node for node in kinds if node.gpu.name.lower() in kind.lower()]
+        if not named:
+            raise InputError(f"planner.cluster: {config.planner.cluster} has no nodes with this job's GPU, {kind}")
+        return as_profiled(resized(min(named, key=lambda node: abs(node.gpus - gpus)), gpus), config, model)
+
+    firsts = [(devices[hosts.index(host)], count) for host, count in collections.Counter(hosts).items()]
+    return Network([node(device.platform, device.device_kind, count) for device, count in firsts])
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto:
+    """Every process makes the same calls. Process 0 plans, and the others take its answer."""
+
+    config: Config
+    model: Architecture
+    corpus: Corpus
+    network: Network
+    devices: Sequence[jax.Device]
+
+    def choose(self, compile_peak: Callable[[Buckets], int]) -> None:
+        """The last buckets given to `compile_peak`, which returns their bytes on a device, are the choice."""
+        pool = min(peers.exchange(self._pool()).values())
+        made_for = {
+            "nodes": [[node.gpu.name, node.gpus] for node in self.network.nodes],
+            "model": self.model.model_dump(mode="json"),
+            **self.config.model_dump(mode="json", include={"precision", "dispatch", "planner"}),
+            "data": self.config.data.model_dump(include={"max_len", "batch_documents", "batch_tokens"}),
+            "digest": self.corpus.digest,
+        }
+        room = SPARE * pool
+        plan = _from_process_0(lambda: self._kept(made_for) or self._search(room))
+        for _ in range(TRIES):
+            buckets = tuple(BucketConfig.parse(bucket, str(self._path), ("buckets",)) for bucket in plan["buckets"])
+            if (peak := max(peers.exchange(compile_peak(buckets)).values())) <= pool:
+                _from_process_0(functools.partial(self._keep, {"format": FORMAT, "made_for": made_for} | plan))
+                return
+            log.warning("a plan compiled to %s, over the %s at hand; planning again", *map(show_bytes, (peak, pool)))
+            room = min(room, plan["predicted_bytes"]) * min(pool / peak, 0.99)
+            plan = _from_process_0(functools.partial(self._search, room))
+        raise RunError(f"buckets: auto made {TRIES} plans, and each compiled to more than fits; give the buckets")
+
+    @property
+    def _path(self) -> Path:
+        return self.config.output_dir / KEPT
+
+    def _pool(self) -> float:
+        """What the devices offer, or less if the cluster file says so. CPUs share out their machine's memory."""
+        described = POOL * min(node.gpu.memory for node in self.network.nodes)
+        shared = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / max(n.gpus for n in self.network.nodes)
+        offered = memory_pool(self.devices) or POOL * shared
+        return min(offered, described) if self.config.planner.cluster else offered
+
+    def _search(self, room: float) -> dict[str, Any]:
+        job = Job.of(self.config, self.model, self.corpus.lengths, self.corpus.mixture)
+        if (plan := Search(job, [self.network.nodes], room).best()) is None:
+            raise nothing_fits(job, self.network.nodes, room)
+        return {
+            "buckets": [settings_of(bucket) for bucket in plan.buckets],
+            "predicted_seconds": plan.seconds,
+            "predicted_bytes": max(memory.peak for memory in plan.memory.values()),
+        }
+
+    def _kept(self, made_for: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            plan = json.loads(self._path.read_bytes())
+            check_format(plan["format"], self._path)
+            change = next(peers.differences(plan["made_for"], json.loads(json.dumps(made_for))), None)
+            kept = {"buckets": list(plan["buckets"])}
+            kept |= {key: float(plan[key]) for key in ("predicted_seconds", "predicted_bytes")}  # type: ignore[misc]
+        except FileNotFoundError:
+            return None
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError):
+            raise InputError(f"{self._path}: is not a plan that can be read; delete it to plan again") from None
+        if change:
+            log.warning("planning again, because %s was %s and is now %s", *change)
+        return None if change else kept
+
+    def _keep(self, plan: dict[str, Any]) -> None:
+        partial = self._path.with_suffix(".partial")
+        try:
+            partial.write_text(json.dumps(plan, indent=1) + "\n")
+            partial.replace(self._path)
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
+
+
+def _from_process_0(work: Callable[[], Any]) -> Any:
+    with peers.together():
+        result = work() if peers.rank() == 0 else None
+    return peers.exchange(result).get(0)

@@ -1,0 +1,70 @@
+"""Fits a node's constants to a profile, so that measured layers, and not a datasheet, price every strategy."""
+
+import dataclasses
+
+import numpy as np
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.planner.layers import Layers, Shape
+from hotspa_jax.planner.machines import Link, Node
+from hotspa_jax.planner.network import Network
+from hotspa_jax.planner.profiles import Measurement, Profile
+
+KINDS = ("embedding", "layer", "head")
+TRUST = 0.03  # in the datasheet, where a measurement has 1: it settles only what the profile leaves open
+
+
+def profile_name(shape: Shape) -> str:
+    """What a layer's time depends on."""
+    name = f"h{shape.hidden}-f{shape.mlp_inputs}x{shape.mlp}-a{shape.heads}x{shape.head_size}-k{shape.kv_heads}"
+    return f"{name}-v{shape.vocab}" + f"-w{shape.window}" * bool(shape.window) + "-lora" * bool(shape.adapters)
+
+
+def calibrate(node: Node, profile: Profile, shape: Shape, precision: str) -> Node:
+    from scipy.optimize import least_squares
+
+    lines = profile.of_model(profile_name(shape)).on(node.gpu.name)
+    for line in lines:
+        if line.tokens is None or line.layer_kind not in KINDS:
+            raise InputError(f"{profile.source}: each line needs tokens, and a layer_kind of {', '.join(KINDS)}")
+        if line.precision not in (precision, None):
+            raise InputError(f"{profile.source}: was measured in {line.precision}, but the config has {precision}")
+    if len({line.tokens for line in lines if line.layer_kind == "layer" and line.forward_seconds}) < 2:
+        raise InputError(f"{profile.source}: needs a layer timed at two values of tokens on {node.gpu.name}")
+    lines = [line for line in lines if line.tp <= node.gpus]
+    measured = np.array([sum(line.seconds) for line in lines])
+    # An error counts by its share of the whole model's time on that row, so a small embedding decides little.
+    sizes = [(line.tp, (line.tokens or 0) * line.micro_batch_size) for line in lines]
+    layer = {size: own for size, own, line in zip(sizes, measured, lines, strict=True) if line.layer_kind == "layer"}
+    scales = [
+        max(own, 1e-9 if line.layer_kind == "layer" else shape.layers * layer.get(size, 1e-9))
+        for size, own, line in zip(sizes, measured, lines, strict=True)
+    ]
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        fitted = _scaled(node, np.exp(logs))
+        predicted = [_seconds(fitted, shape, 4 if precision == "fp32" else 2, line) for line in lines]
+        return np.concatenate([(predicted - measured) / scales, TRUST * logs])
+
+    return _scaled(node, np.exp(least_squares(errors, np.zeros(5), bounds=(-12, 12)).x))
+
+
+def _scaled(node: Node, factors: np.ndarray) -> Node:
+    products, attention, streaming, bandwidth, latency = factors.tolist()
+    gpu = dataclasses.replace(
+        node.gpu,
+        products=node.gpu.products * products,
+        attention=node.gpu.attention * attention,
+        streaming=node.gpu.streaming * streaming,
+    )
+    within = Link(node.within.bandwidth * bandwidth, node.within.latency * latency)
+    return dataclasses.replace(node, gpu=gpu, within=within)
+
+
+def _seconds(node: Node, shape: Shape, itemsize: int, line: Measurement) -> float:
+    [replica] = Network([node]).replicas(np.arange(line.tp).reshape(1, 1, 1, 1, -1))
+    layers, length, cell = Layers(shape, itemsize, tp=line.tp), line.tokens or 0, replica.cells[0]
+    tokens, pairs = length * line.micro_batch_size, float(shape.pairs(np.array(length))) * line.micro_batch_size
+    if line.layer_kind == "layer":
+        return float(layers.layer(cell, tokens, pairs).sum())
+    return float((layers.head if line.layer_kind == "head" else layers.embedding)(cell, tokens).sum())

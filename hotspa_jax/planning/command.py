@@ -1,0 +1,159 @@
+"""The course of `hotspa plan`, whatever is being planned."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from ruamel.yaml import YAML
+
+from hotspa_jax.errors import InputError
+from hotspa_jax.planner.cluster import Cluster, describe, hostfile, price_of, rentals
+from hotspa_jax.planner.price import Offer, choose, front, sweep
+from hotspa_jax.planner.units import show_duration
+
+Row = dict[str, Any]
+
+
+class Request(NamedTuple):
+    config: str
+    cluster: Path | None
+    out: Path | None
+    profile: Path | None
+    lengths: Path | None
+    sweep: bool
+    deadline: float | None
+    budget: float | None
+
+
+class Task(Protocol):
+    """What is planned: a training config, or a stack for another trainer. Each has its own searches and plans."""
+
+    cluster: Cluster
+    inputs: Sequence[Path | None]
+
+    @property
+    def steps(self) -> int: ...
+    def search_on(self, cluster: Cluster) -> Any: ...
+    def nothing_fits(self) -> InputError: ...
+    def name(self, plan: Any) -> str: ...
+    def show(self, console: Console, search: Any, plan: Any) -> None: ...
+    def candidates(self, search: Any) -> list[Row]: ...
+    def document(self, plan: Any) -> tuple[str, dict[str, Any]]: ...
+
+
+def plan(task: Task, request: Request) -> dict[str, Any]:
+    console = Console(markup=False, highlight=False, width=max(Console().width, 120))
+    priced = bool(request.sweep or request.deadline or request.budget)
+    paths = _outputs(request.out, priced, task.inputs) if request.out else {}
+    searches: dict[str, Any] = {}
+
+    def search_on(cluster: Cluster) -> Any:
+        if describe(cluster) not in searches:
+            searches[describe(cluster)] = task.search_on(cluster)
+        return searches[describe(cluster)]
+
+    cluster, offers = task.cluster, []
+    if priced:
+        for node in (node for node in cluster if node.price is None):
+            raise InputError(f"the cluster's {node.name} nodes need a price_per_hour, to weigh time against price")
+        waiting = Console(stderr=True)
+        clusters = track(rentals(cluster), "clusters", console=waiting, transient=True, disable=not waiting.is_terminal)
+        if not (offers := sweep(clusters, search_on, task.steps)):
+            raise task.nothing_fits()
+        console.print(f"The time-price front for {task.steps:,} steps, over {len(searches)} clusters; all predicted.")
+        console.print(table([_offer_row(task, offer) for offer in front(offers)], left=("cluster", "plan")))
+        cluster = choose(offers, request.deadline, request.budget).cluster
+    if (best := search_on(cluster).best()) is None:
+        raise task.nothing_fits()
+
+    seconds, rate = best.seconds * task.steps, price_of(best.nodes)
+    price = None if rate is None else rate * seconds / 3600
+    outlook = f"{best.seconds:.3g} s a step, and {show_duration(seconds)} for {task.steps:,} steps"
+    outlook = f"Predicted on {describe(cluster)}: {outlook}" + ("." if price is None else f", at {price:,.2f}.")
+    task.show(console, search_on(cluster), best)
+    console.print(outlook, soft_wrap=True)
+    remark, document = task.document(best)
+    if paths:
+        rows = task.candidates(search_on(cluster))
+        files = {"config": f"# {remark}\n# {outlook}\n{_yaml(document)}".encode(), "candidates": _csv(rows)}
+        files["hostfile"] = hostfile(best.nodes).encode()
+        if priced:
+            from hotspa_jax.planning.plot import draw_front
+
+            files["clusters"] = _csv([_offer_record(task, offer, front(offers)) for offer in offers])
+            files["front"] = draw_front(offers, cluster, request.deadline, request.budget)
+        _write({paths[kind]: content for kind, content in files.items()})
+        console.print(f"Wrote {', '.join(map(str, paths.values()))}.", soft_wrap=True)
+    return {
+        **{"step_seconds": best.seconds, "job_seconds": seconds, "price": price},
+        **{"nodes": [node.name for node in best.nodes], "trains_here": "buckets" in document},
+        **({"buckets": document["buckets"]} if "buckets" in document else document),
+        **(
+            {"front": [_offer_record(task, offer, []) | {"on_front": True} for offer in front(offers)]}
+            if priced
+            else {}
+        ),
+    }
+
+
+def table(rows: Sequence[Row], left: Sequence[str] = ()) -> Table:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    columns = (Column(name, justify="left" if name in left else "right", overflow="fold") for name in names)
+    shown = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        shown.add_row(*(row.get(name, "") for name in names))
+    return shown
+
+
+def _offer_row(task: Task, offer: Offer[Any]) -> Row:
+    return {
+        **{"cluster": describe(offer.cluster), "plan": task.name(offer.plan), "s a step": f"{offer.plan.seconds:.3f}"},
+        **{"time": show_duration(offer.seconds), "price": f"{offer.price:,.2f}"},
+    }
+
+
+def _offer_record(task: Task, offer: Offer[Any], best: Sequence[Offer[Any]]) -> Row:
+    return {
+        **{"cluster": describe(offer.cluster), "plan": task.name(offer.plan), "step_seconds": offer.plan.seconds},
+        **{"job_seconds": offer.seconds, "price": offer.price, "on_front": any(offer is other for other in best)},
+    }
+
+
+def _outputs(out: Path, priced: bool, inputs: Sequence[Path | None]) -> dict[str, Path]:
+    endings = {"candidates": ".csv", "hostfile": ""} | ({"clusters": ".csv", "front": ".png"} if priced else {})
+    if out.is_dir() or not out.name:
+        raise InputError(f"--out {out}: is a folder; name a file, such as {out / 'plan.yaml'}")
+    paths = {"config": out} | {kind: out.with_name(f"{out.stem}-{kind}{ending}") for kind, ending in endings.items()}
+    for path in paths.values():
+        if path.exists() and any(source and source.exists() and path.samefile(source) for source in inputs):
+            raise InputError(f"--out {out}: would write over {path}, which the plan is made from; choose another name")
+    return paths
+
+
+def _yaml(document: dict[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.width, yaml.representer.sort_base_mapping_type_on_output = 120, False
+    yaml.dump(document, text)
+    return text.getvalue()
+
+
+def _csv(rows: Sequence[Row]) -> bytes:
+    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: float(f"{x:.6g}") if isinstance(x, float) else x for name, x in r.items()} for r in rows)
+    return text.getvalue().encode()
+
+
+def _write(files: dict[Path, bytes]) -> None:
+    for path, content in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        except OSError as error:
+            raise InputError(f"--out: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,140 @@
+"""Planning a config that trains here."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from hotspa_jax.config import Config
+from hotspa_jax.data.batches import Batches
+from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.data.mixture import Mixture
+from hotspa_jax.errors import InputError
+from hotspa_jax.meshes.strategy import Bucket, resolve_buckets
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.planner.cluster import Cluster, in_runs, orders, read_cluster
+from hotspa_jax.planner.job import Job, as_profiled, read_lengths
+from hotspa_jax.planner.search import Plan, Search, settings_of
+from hotspa_jax.planner.shortfall import nothing_fits
+from hotspa_jax.planning.command import Request, Row, table
+
+ALL_ORDERS = 6  # each order of the nodes is a search of its own
+
+
+class TrainingTask:
+    def __init__(self, values: dict[str, Any], request: Request) -> None:
+        self._values: dict[str, Any] = {"buckets": "auto"} | values
+        config = Config.parse(self._values, request.config)
+        given = {name: path for name in ("cluster", "profile") if (path := getattr(request, name))}
+        planner = config.planner.model_copy(update=given)
+        if planner.cluster is None:
+            raise InputError("--cluster FILE is required, unless the config has planner.cluster")
+        cluster, self._model = read_cluster(planner.cluster), resolve_architecture(config.model)
+        self._config = config = config.model_copy(update={"planner": planner}).for_context(self._model.context)
+        self.cluster: Cluster = {as_profiled(node, config, self._model): count for node, count in cluster.items()}
+        self._lengths = request.lengths
+        self.inputs: Sequence[Path | None] = Path(request.config), planner.cluster, planner.profile, request.lengths
+
+    @functools.cached_property
+    def _data(self) -> tuple[np.ndarray, Mixture | None]:
+        if self._lengths:
+            return read_lengths(self._lengths, self._config), None
+        corpus = corpus_for(self._config, self._model.vocab_size, Console(stderr=True))
+        return corpus.lengths, corpus.mixture
+
+    @functools.cached_property
+    def _job(self) -> Job:
+        return Job.of(self._config, self._model, *self._data)
+
+    @functools.cached_property
+    def steps(self) -> int:
+        config, (lengths, mixture) = self._config, self._data
+        if config.epochs and self._lengths:
+            raise InputError(
+                "epochs: --lengths may be a sample, so it cannot tell their steps; set epochs=null steps=N"
+            )
+        return config.steps or Batches(lengths, config.data, seed=0, epochs=config.epochs, mixture=mixture).count()
+
+    def search_on(self, cluster: Cluster) -> Search:
+        return Search(self._job, orders(cluster, ALL_ORDERS))
+
+    def nothing_fits(self) -> InputError:
+        search = self.search_on(self.cluster)
+        return nothing_fits(self._job, search.orders[0], search.room)
+
+    def name(self, plan: Plan) -> str:
+        return _chain(plan.buckets)
+
+    def show(self, console: Console, search: Search, plan: Plan) -> None:
+        distinct = {self.name(other): other for other in reversed(search.ranked())}
+        named = list(zip(["best", "2nd", "3rd"], sorted(distinct.values(), key=lambda p: p.merit), strict=False))
+        named.append(("static", min((p for p in search.ranked() if len(p.buckets) == 1), key=lambda p: p.seconds)))
+        if own := self._own_buckets(search):
+            named.append(("config's", search.plan(plan.nodes, own)))
+        rows = []
+        for label, other in named:
+            peak = max(memory.peak for memory in other.memory.values())
+            rows.append({"plan": label, "buckets": self.name(other).replace(" | ", "\n")})
+            rows[-1] |= {"nodes": in_runs(other.nodes)} if len(search.orders) > 1 else {}
+            rows[-1] |= {"s a step": f"{other.seconds:.3f}", "over best": f"{other.seconds / plan.seconds:.2f}"}
+            rows[-1] |= {"peak": _size(peak, search) + " (too much)" * (peak > search.room)}
+        console.print(table(rows, left=("plan", "buckets", "nodes")))
+        console.print(f"The best plan's seconds, and its memory on a GPU, of {_size(search.room, search)} to fill:")
+        console.print(table(_parts(plan, search), left=("part",)))
+
+    def candidates(self, search: Search) -> list[Row]:
+        def row(nodes: str, buckets: Sequence[Bucket], seconds: float, how: str) -> Row:
+            peak = int(max(search.memory.of(bucket).peak for bucket in buckets))
+            return {"buckets": _chain(buckets), "nodes": nodes, "step_seconds": seconds, "by": how, "peak_bytes": peak}
+
+        rows = [row(in_runs(plan.nodes), plan.buckets, plan.seconds, "simulation") for plan in search.ranked()]
+        for place, (nodes, chain) in enumerate(search.candidates):
+            if place not in search.predicted:
+                rows.append(row(in_runs(nodes), [link.bucket for link in chain.links[::-1]], chain.seconds, "estimate"))
+        return rows
+
+    def document(self, plan: Plan) -> tuple[str, dict[str, Any]]:
+        values = {key: value for key, value in self._values.items() if key != "buckets"}
+        values["data"] = values["data"] | {"max_len": self._config.max_len}
+        return "Written by hotspa plan.", values | {"buckets": [settings_of(bucket) for bucket in plan.buckets]}
+
+    def _own_buckets(self, search: Search) -> tuple[Bucket, ...]:
+        try:
+            return resolve_buckets(self._config.buckets, search.memory.devices, self._model)
+        except InputError:  # they are for another count of GPUs
+            return ()
+
+
+def _chain(buckets: Iterable[Bucket]) -> str:
+    def text(settings: dict[str, Any]) -> str:
+        bound = settings.pop("max_len")
+        shown = {key: " ".join(map(str, x)) if isinstance(x, list) else x for key, x in settings.items()}
+        return f"to {bound}: " + ", ".join(f"{key} {value}" for key, value in shown.items())
+
+    return " | ".join(text(settings_of(bucket)) for bucket in buckets)
+
+
+def _parts(plan: Plan, search: Search) -> list[Row]:
+    prediction, rows = plan.prediction, []
+    tokens, size = sum(part.tokens for part in prediction.buckets.values()), _unit(search)[1]
+    for bucket in plan.buckets:
+        part, memory = prediction.buckets[bucket], plan.memory[bucket]
+        seconds = {"seconds": part.seconds, "collectives": part.collectives, "idle": part.idle}
+        sizes = {"peak": memory.peak, "optimizer": memory.resident, "weights, grads": memory.working}
+        sizes["activations"] = memory.kept + memory.passing
+        rows.append({"part": f"to {bucket.max_len}", "tokens": f"{part.tokens / tokens:.0%}"})
+        rows[-1] |= {"rows": f"{part.rows:.1f}"} | {name: f"{value:.3f}" for name, value in seconds.items()}
+        rows[-1] |= {name: f"{value / size:.1f}" for name, value in sizes.items()}
+    others = {"switches and home": prediction.switches, "update": prediction.update}
+    return rows + [{"part": name, "seconds": f"{value:.3f}"} for name, value in others.items()]
+
+
+def _unit(search: Search) -> tuple[str, int]:
+    return ("GiB", 2**30) if search.room > 2**31 else ("MiB", 2**20)
+
+
+def _size(count: float, search: Search) -> str:
+    return f"{count / _unit(search)[1]:.1f} {_unit(search)[0]}"

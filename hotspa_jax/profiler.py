@@ -1,0 +1,122 @@
+"""`hotspa profile`: times a model's embedding, one layer and the head on the present devices, as training runs them."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from hotspa_jax.config import BucketConfig, Config
+from hotspa_jax.data.packing import write_row
+from hotspa_jax.meshes.groups import Group
+from hotspa_jax.meshes.placement import device_factors, factor_mesh, placements
+from hotspa_jax.meshes.strategy import resolve_buckets, tensor_degrees
+from hotspa_jax.model.decoder import Architecture, Weights
+from hotspa_jax.model.parallel import Parallel
+from hotspa_jax.planner.calibration import KINDS, profile_name
+from hotspa_jax.planner.costs import shape_of
+from hotspa_jax.planner.machines import gpu_name
+from hotspa_jax.planner.profiles import Measurement
+from hotspa_jax.reshard.transfers import Hosts
+from hotspa_jax.run.attention import kernel_of_job
+from hotspa_jax.run.peers import exchange
+from hotspa_jax.step.bucket import BucketProgram, Call
+from hotspa_jax.step.hot import DTYPES
+from hotspa_jax.step.memory import blaming
+from hotspa_jax.step.stage import Pass, State, TrainingStage, when
+
+TOKENS_A_SHARD = 8192  # in the longest row that is timed
+SECONDS = 0.25  # of each timing
+TURNS = 3
+
+
+class _Probe(BucketProgram):
+    """Repeats one part of a one-layer model. Its `counts` are the part, the repeats, and whether to go backward too."""
+
+    @property
+    def counts_like(self) -> jax.ShapeDtypeStruct:
+        return super().counts_like.update(shape=(3,))
+
+    def _run(
+        self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array, scale: Array | None
+    ) -> tuple[Weights, Array]:
+        part, repeats, backward = counts
+        # Three stages of a pipeline: the first has only the embedding, and the last only the head.
+        strategy = dataclasses.replace(self.bucket.strategy, chunks=((0, 1, 0),))
+        parallel = Parallel(self.kernel, Group.of(self.placement.tp, self.placement, self.gloo_hosts))
+        stage = TrainingStage(self.model, strategy, parallel, Group(), part, weights, rows[0], scale=scale)
+        first = stage.start(gradient, loss, slots=1)
+        x = jax.random.normal(jax.random.key(0), first.x.shape, first.x.dtype)
+
+        def once(_: Array, state: State) -> State:
+            state = stage.forward(Pass(0), state._replace(x=x))
+            return when(backward > 0, lambda state: stage.backward(Pass(0), state), state)
+
+        state = lax.fori_loop(0, repeats, once, first)
+        return state.gradient, state.loss + state.x.sum(dtype=np.float32)
+
+    def arguments(self) -> list[Any]:
+        """Random weights, since a GPU multiplies zeros faster; then the sums and the loss scale."""
+        like = self._buffers(self.dtype)
+
+        def weights() -> Weights:
+            return {name: 0.02 * jax.random.normal(jax.random.key(0), x.shape, x.dtype) for name, x in like.items()}
+
+        made = jax.jit(weights, out_shardings={name: x.sharding for name, x in like.items()})()
+        return [made, *self.trace_zeros().lower().compile()(), np.float32(1) if self.dtype == np.float16 else None]
+
+
+def measure(config: Config, model: Architecture, devices: Sequence[jax.Device], hosts: Hosts) -> Iterator[Measurement]:
+    """At each tensor degree inside a host: a long row and a short one, of one document and of eight."""
+    dtype, factors = DTYPES[config.precision], device_factors(hosts)
+    kernel, mesh = kernel_of_job(config.attention, devices, dtype, model), factor_mesh(devices, factors)
+    single, gloo = model.model_copy(update={"num_hidden_layers": 1}), hosts if devices[0].platform == "cpu" else None
+    name, gpu = profile_name(shape_of(model)), gpu_name(devices[0].platform, devices[0].device_kind)
+    for tp in (tp for tp in tensor_degrees(model) if math.gcd(*np.bincount(hosts).tolist()) % tp == 0):
+        longest = min(config.max_len, TOKENS_A_SHARD * tp)
+        for tokens in sorted({-(-size // (16 * tp)) * 16 * tp for size in (longest // 8 or 1, longest)}):
+            [bucket] = resolve_buckets([BucketConfig(max_len=tokens, tp=tp)], len(devices), single)
+            probe = _Probe(single, dtype, kernel, bucket, placements(factors, bucket.strategy)[0], mesh, gloo, 1)
+            with blaming(bucket):
+                timer = _Timer(probe)
+                for part, documents in (0, 1), (1, 1), (1, 8), (2, 1):
+                    forward, both = (timer.seconds(part, documents, backward) for backward in (0, 1))
+                    yield Measurement(
+                        model=name,
+                        gpu=gpu,
+                        tp=tp,
+                        layer_index=part,
+                        layer_kind=KINDS[part],
+                        precision=config.precision,
+                        tokens=tokens // documents,
+                        micro_batch_size=documents,
+                        forward_seconds=float(f"{forward:.4g}"),
+                        backward_seconds=float(f"{max(both - forward, 0):.4g}"),
+                    )
+
+
+class _Timer:
+    def __init__(self, probe: _Probe) -> None:
+        self._probe, self._program, self._arguments = probe, probe.compile(), probe.arguments()
+
+    def seconds(self, part: int, documents: int, backward: int) -> float:
+        probe = self._probe
+        ids = np.random.default_rng(0).integers(0, probe.model.vocab_size, probe.bucket.row_tokens)
+        blocks = dict.fromkeys(probe.local_replicas, write_row(np.split(ids, documents), len(ids))[None])
+
+        def run(repeats: int) -> float:
+            weights, *sums, scale = self._arguments
+            rows = jax.block_until_ready(probe.upload(Call(blocks, np.array([part, repeats, backward], np.int32))))
+            exchange()
+            start = time.perf_counter()
+            self._arguments[1:3] = jax.block_until_ready(self._program(weights, *sums, *rows, scale))
+            return max(exchange(time.perf_counter() - start).values())
+
+        run(1)
+        repeats = math.ceil(SECONDS / run(1))
+        return max(statistics.median(run(repeats) - run(0) for _ in range(TURNS)), 0) / repeats
