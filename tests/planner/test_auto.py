@@ -1,0 +1,83 @@
+import dataclasses
+import json
+import logging
+
+import jax
+import pytest
+
+from hotspa_jax import Trainer, load_config, profiler
+from hotspa_jax.auto import Auto, job_network
+from hotspa_jax.cli import main
+from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.errors import InputError
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.planner.profiles import read_profile
+from hotspa_jax.planner.search import Search
+from hotspa_jax.run.display import RunConsole
+from tests import oracle
+from tests.planner import cases
+from tests.run import tiny
+
+
+def test_auto_trains_the_oracle_and_keeps_its_plan_for_the_resume(tmp_path, monkeypatch):
+    path = oracle.write_config(tmp_path, 2, "auto")
+    first = Trainer(load_config(path))
+    first.step()
+    first.save()
+    first.close()
+    monkeypatch.setattr(Search, "best", lambda *_: pytest.fail("planned again"))
+    second = Trainer(load_config(path))
+    assert second.steps_done == 1 and second.config.buckets == first.config.buckets != ()
+    second.fit()
+    oracle.assert_matches(oracle.read_metrics(tmp_path))
+
+
+@pytest.fixture
+def auto(tmp_path):
+    (tmp_path / "cluster.yaml").write_text("nodes: [{gpu: CPU, gpus: 2, memory: 9 GiB}]")
+    job, devices = cases.job(8192, num_hidden_layers=4), jax.devices()[:2]
+    planner = job.config.planner.model_copy(update={"cluster": tmp_path / "cluster.yaml"})
+    config = job.config.model_copy(update={"output_dir": tmp_path, "planner": planner})
+    corpus = corpus_for(config, 256, RunConsole(), [[1] * n for n in (8192, 8192, 100, 3000)])
+    return Auto(config, job.model, corpus, job_network(config, job.model, devices, (0, 0)), devices)
+
+
+def compiling(auto, factor, peaks):
+    def compile_peak(buckets):
+        memory = cases.job(8192, num_hidden_layers=4).memory(2)
+        peaks.append(factor * max(memory.of(bucket).peak for bucket in resolve_buckets(buckets, 2, auto.model)))
+        return peaks[-1]
+
+    return compile_peak
+
+
+def test_a_plan_that_compiles_too_large_gives_way_to_a_leaner_one(auto, caplog):
+    auto.choose(compiling(auto, 1.5, peaks := []))
+    assert peaks[0] > 0.9 * 9 * 2**30 >= peaks[-1] and "planning again" in caplog.text
+    kept = json.loads((auto.config.output_dir / "plan.json").read_text())
+    assert 1.5 * kept["predicted_bytes"] == pytest.approx(peaks[-1])
+
+
+def test_a_kept_plan_is_dropped_for_another_job_and_refused_if_damaged(auto, caplog):
+    auto.choose(compiling(auto, 1, []))
+    other = dataclasses.replace(auto, config=auto.config.model_copy(update={"precision": "fp16"}))
+    with caplog.at_level(logging.WARNING):
+        other.choose(compiling(auto, 1, []))
+    assert 'planning again, because precision was "bf16" and is now "fp16"' in caplog.text
+    (auto.config.output_dir / "plan.json").write_text("{")
+    with pytest.raises(InputError, match="delete it to plan again"):
+        auto.choose(compiling(auto, 1, []))
+
+
+def test_a_measured_profile_plans_a_config_that_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(profiler, "SECONDS", 0.002)
+    (tmp_path / "cluster.yaml").write_text("nodes: [{gpu: CPU, gpus: 1}]")
+    (tmp_path / "profile.csv").write_text("gpu,tp,layer_index,forward_seconds\nH100,1,0,0.5\n")
+    config = [*tiny.arguments(tmp_path / "run")[2:], "cpu_devices=1"]
+    assert main(["profile", "--out", "profile.csv", *config]) == 0
+    other, *lines = read_profile(tmp_path / "profile.csv").measurements
+    assert other.gpu == "H100" and [line.layer_kind for line in lines] == ["embedding", "layer", "layer", "head"]
+    assert main(["plan", "--cluster", "cluster.yaml", "--profile", "profile.csv", "--out", "plan.yaml", *config]) == 0
+    assert main(["train", "--config", "plan.yaml", "steps=1"]) == 0
+    assert len(tiny.metrics(tmp_path / "run")) == 1

@@ -1,0 +1,113 @@
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+from hotspa_jax.config import BucketConfig
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.planner import search as module
+from hotspa_jax.planner.calibration import KINDS, _seconds, calibrate, profile_name
+from hotspa_jax.planner.cluster import orders
+from hotspa_jax.planner.costs import Pricing, shape_of
+from hotspa_jax.planner.network import Network
+from hotspa_jax.planner.options import with_strategy
+from hotspa_jax.planner.profiles import Measurement, Profile
+from hotspa_jax.planner.search import WORTH_A_BUCKET, Search, settings_of
+from hotspa_jax.planner.shortfall import nothing_fits
+from tests.planner import cases
+
+
+def partitions(search, bucket):
+    pp, interleave, layers = bucket.strategy.pp, len(bucket.strategy.chunks), search.job.model.num_hidden_layers
+    for cuts in itertools.combinations(range(1, layers), pp - 1):
+        if min(stages := np.diff([0, *cuts, layers]).tolist()) >= interleave:
+            given = settings_of(bucket) | {"layers_per_stage": stages}
+            [other] = resolve_buckets([BucketConfig(**given)], search.memory.devices, search.job.model)
+            if search.memory.of(other).peak <= search.room:
+                yield other
+
+
+@pytest.mark.parametrize(("gpus", "gib", "buckets"), [(1, 6, 2), (2, 3.6, 2), (2, 40, 2)])
+def test_the_search_equals_brute_force(monkeypatch, gpus, gib, buckets):
+    sizes = [2048, 8192, 16384]
+    monkeypatch.setattr(module, "row_sizes", lambda _: sizes)
+    monkeypatch.setattr(module, "MOST_BUCKETS", 2)
+    nodes = (cases.node("A100", gpus, gib, between=10e9),) * 2
+    search = Search(cases.job(16384, documents=128, batches=2, num_hidden_layers=4, vocab_size=8000), [nodes])
+    best, every = search.best(), [b for o in search.options(nodes, sizes) for b in partitions(search, o.bucket)]
+    longest, shorter = ([b for b in every if (b.max_len == 16384) == top] for top in (True, False))
+    chains = [[bucket] for bucket in longest] + list(itertools.product(longest, shorter))
+    assert len(chains) > 2 * len(search.ranked()) or gpus == 1
+    assert best.merit == pytest.approx(min(search.plan(nodes, chain).merit for chain in chains))
+    assert len(best.buckets) == buckets
+
+
+def test_documents_of_one_length_get_one_bucket():
+    job = cases.job(8192, lengths=np.full(3 * 64, 8192))
+    assert len(Search(job, [(cases.node("A100", 4, gib=6),)]).best().buckets) == 1
+
+
+def test_a_plan_is_a_config_that_resolves_to_it_and_fits():
+    search = Search(cases.job(12000), [(cases.node("A100", 3, gib=3.5),) * 2])
+    search.best()
+    assert len(search.ranked()) > 5
+    for plan in search.ranked():
+        settings = [BucketConfig(**settings_of(bucket)) for bucket in plan.buckets]
+        assert list(resolve_buckets(settings, 6, search.job.model)) == plan.buckets
+        assert plan.buckets[-1].max_len == 12000
+        assert all(memory.peak <= search.room for memory in plan.memory.values())
+        assert plan.merit >= search.ranked()[0].merit >= search.ranked()[0].seconds * WORTH_A_BUCKET
+
+
+def test_unlike_nodes_get_unequal_work():
+    job, fast, slow = cases.job(2048, documents=256), cases.node("H100", 1), cases.node("A100", 1)
+    plan = Search(job, orders({fast: 1, slow: 1})).best()
+    strategy = plan.buckets[-1].strategy
+    work = strategy.shares if strategy.dp == 2 else np.sum(strategy.chunks, axis=0)
+    assert work[plan.nodes.index(fast)] > 1.5 * work[plan.nodes.index(slow)]
+    assert plan.seconds < 0.7 * Search(job, [(slow, slow)]).best().seconds
+
+
+def test_every_gpu_is_charged_the_largest_stage():
+    job = cases.job(2048)
+    memory = job.memory(2)
+    [even] = resolve_buckets([BucketConfig(max_len=2048, pp=2)], 2, job.model)
+    front, back = (memory.of(with_strategy(even, chunks=(stages,))) for stages in ((5, 1), (1, 5)))
+    assert front == back and front.working > memory.of(even).working
+
+
+def test_switches_are_priced_by_the_bytes_that_they_really_move():
+    job, nodes = cases.job(2048), (cases.node("A100"),) * 2
+    pricing = Pricing(job.model, job.dtype, Network(nodes))
+    buckets = [BucketConfig(max_len=512, pp=2), BucketConfig(max_len=2048, tp=4)]
+    route = pricing.route(resolve_buckets(buckets, 4, job.model))
+    received, crossing = np.sum([(plan.bytes_received, plan.bytes_between_hosts) for plan in route.plans()], axis=0)
+    moving = (received - crossing) / 4 / nodes[0].within.bandwidth + crossing / 2 / nodes[0].between.bandwidth
+    stops = list(route.stops.values())
+    assert pricing.switches(route.home, stops) - sum(map(pricing.stopping, stops)) == pytest.approx(moving, rel=0.01)
+
+
+def test_what_is_said_to_fit_does():
+    job, small = cases.job(65536), cases.node("A100", 2, gib=4)
+    search = Search(job, [(small,)])
+    assert search.best() is None
+    message = str(nothing_fits(job, (small,), search.room))
+    assert "GiB over the 3.5 GiB" in message and "with 8 such GPUs, or that much" in message
+    assert Search(job, [(small,) * 4]).best() and not Search(job, [(small,) * 2]).best()
+
+
+def test_a_profile_recovers_the_gpu_that_made_it():
+    shape, datasheet = shape_of(cases.job(2048).model), cases.node("A100")
+    gpu = dataclasses.replace(datasheet.gpu, products=0.4, attention=0.15)
+    real = dataclasses.replace(datasheet, gpu=gpu, within=datasheet.within._replace(bandwidth=2e10))
+
+    def line(kind, tp, tokens, documents):
+        sizes = {"tp": tp, "tokens": tokens, "micro_batch_size": documents, "layer_index": KINDS.index(kind)}
+        return Measurement(model=profile_name(shape), gpu="a100", layer_kind=kind, forward_seconds=0, **sizes)
+
+    lines = [line(*case) for case in itertools.product(KINDS, (1, 2), (1024, 8192), (1, 4))]
+    lines = [one.model_copy(update={"forward_seconds": _seconds(real, shape, 2, one) / 3}) for one in lines]
+    fitted, unseen = calibrate(datasheet, Profile("", lines), shape, "bf16"), line("layer", 2, 32768, 1)
+    assert _seconds(fitted, shape, 2, unseen) == pytest.approx(_seconds(real, shape, 2, unseen), rel=0.02)
+    assert _seconds(datasheet, shape, 2, unseen) < 0.5 * _seconds(real, shape, 2, unseen)
