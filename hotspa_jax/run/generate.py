@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -16,6 +17,7 @@ from hotspa_jax.run.stored import StoredRun
 from hotspa_jax.step.hot import DTYPES
 
 log = logging.getLogger("hotspa_jax")
+HUMAN, BOT = "<human>:", "<bot>:"
 
 
 class Writer:
@@ -34,7 +36,7 @@ class Writer:
 
     def chat(self, questions: Iterable[str]) -> Iterator[Iterator[str]]:
         """An answer to each question. The oldest turns are forgotten when the context has no room for an answer."""
-        template, messages = ChatTemplate(self._files), []
+        template, messages = ChatTemplate(self._files) if self._files.chat_template else _Oig(self._files), []
         room = self._context - min(self._limit, self._context // 2)
         _ = self._generator  # the wait comes before the first question
         for question in questions:
@@ -42,7 +44,8 @@ class Writer:
             while len(ids := template.prompt(messages).tolist()) > room and len(messages) > 1:
                 log.warning("the chat has filled the model's context of %d; forgetting its oldest turn", self._context)
                 del messages[:2]
-            shown, kept = itertools.tee(self._tokenizer.stream(self._tokens(ids, template.stop_ids)))
+            answer = self._tokenizer.stream(self._tokens(ids, template.stop_ids))
+            shown, kept = itertools.tee(template.one_turn(answer) if isinstance(template, _Oig) else answer)
             yield shown
             messages.append({"role": "assistant", "content": "".join(kept)})
 
@@ -63,6 +66,33 @@ class Writer:
         if devices[0].platform == "cpu":
             dtype, devices = np.dtype(np.float32), devices[:1]
         return run.reading(lambda checkpoint: Generator(run.architecture, run.merged(checkpoint, dtype), devices))
+
+
+class _Oig:
+    """Turns as OIG's texts spell them, for a tokenizer with no chat template. No token ends one."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        assert files.tokenizer
+        log.warning("the tokenizer has no chat template, so turns are written as in OIG: %s and %s", HUMAN, BOT)
+        self._tokenizer, self.stop_ids = files.tokenizer, files.stop_ids
+
+    def prompt(self, messages: list[dict[str, str]]) -> np.ndarray:
+        turns = [f"{HUMAN if turn['role'] == 'user' else BOT} {turn['content']}\n" for turn in messages]
+        return self._tokenizer.prompt("".join(turns) + BOT)
+
+    @staticmethod
+    def one_turn(pieces: Iterable[str]) -> Iterator[str]:
+        """The text before the model starts another turn. What may be the start of one is held back."""
+        text, told = "", 0
+        for piece in pieces:
+            text, *ended = re.split(f"{HUMAN}|{BOT}", (text + piece).lstrip())
+            if ended:
+                break
+            unsure = max(n for mark in (HUMAN, BOT) for n in range(len(mark)) if text.endswith(mark[:n]))
+            sure = text[: len(text) - unsure].rstrip()
+            yield sure[told:]
+            told = len(sure)
+        yield text.rstrip()[told:]
 
 
 def _checked(text: str) -> str:

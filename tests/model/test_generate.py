@@ -7,10 +7,12 @@ import pytest
 
 from hotspa_jax.cli import main
 from hotspa_jax.commands.generate import _show
+from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.model import generation
 from hotspa_jax.model.decoder import assemble
 from hotspa_jax.model.generation import Generator, Sampler
 from hotspa_jax.run.compiles import record_compiles
+from hotspa_jax.run.generate import _Oig
 from tests.model.test_llama import load
 from tests.oracle import NEOX
 from tests.run import tiny
@@ -90,6 +92,16 @@ def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, m
 )
 def test_a_bad_prompt_is_refused(trained, capsys, arguments, message):
     assert generate(capsys, trained[0], *arguments) == (2, f"error: {message}\n")
+
+
+def test_a_chat_without_a_template_is_written_as_in_oig(trained, capsys, monkeypatch):
+    monkeypatch.setattr(TokenizerFiles, "chat_template", None)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n"))
+    expected = greedy(trained[1], [254, *b"<human>: hi\n<bot>:"], 8).strip()
+    assert generate(capsys, trained[0], "--chat", "--max-tokens", "8") == expected + "\n" and expected
+    pieces = iter([" 1 ", "<", " 2", ".\n<", "hum", "an>: Why", "?"])
+    assert list(_Oig.one_turn(pieces)) == ["1", "", " < 2", ".", "", ""] and list(pieces) == ["?"]
+    assert "".join(_Oig.one_turn(["a\n<b", "ot>: b"])) == "a" and "".join(_Oig.one_turn(["a <b"])) == "a <b"
 
 
 def test_a_run_on_token_ids_asks_for_a_tokenizer(capsys):
