@@ -55,7 +55,7 @@ def _find_architecture(model_type: str, where: str) -> type[Architecture]:
     offered = entry_points(group=ENTRY_POINTS)
     if model_type not in offered.names:
         known = ", ".join([*ARCHITECTURES, *sorted(offered.names)])
-        raise InputError(f"{where}: model_type {model_type!r} is not one of {known}")
+        raise InputError(f"{where}: model_type {model_type!r} is not one of {known}, and no other is registered")
     return offered[model_type].load()
 
 
