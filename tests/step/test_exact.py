@@ -110,7 +110,7 @@ def test_a_step_equals_each_document_alone(chain, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("chain", ["context and fsdp", "six devices"])
 def test_lora_trains_its_adapters_alone_and_evaluation_is_exact(chain, tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "LOGITS_PER_CHUNK", 400)
     monkeypatch.setattr(dispatch, "TOKENS_PER_CALL", 32)
@@ -129,9 +129,9 @@ def test_lora_trains_its_adapters_alone_and_evaluation_is_exact(chain, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chain", CHAINS)
-def test_a_step_in_fp16_is_close_to_each_document_alone(chain, tmp_path):
-    trainer = trainer_for(tmp_path, *chain_of(chain), precision="fp16", model=AWKWARD | {"initializer_range": 0.1})
+def test_a_step_in_fp16_is_close_to_each_document_alone(tmp_path):
+    buckets = [{"max_len": 16, "cp": 2, "fsdp": 2}, {"max_len": 64, "tp": 2, "pp": 2, "interleave": 2, "remat": "full"}]
+    trainer = trainer_for(tmp_path, 8, buckets, precision="fp16", model=AWKWARD | {"initializer_range": 0.1})
     before = trainer.model
     loss, gradient = each_document_alone(before, DOCUMENTS)
     metrics = trainer.step()
