@@ -74,7 +74,8 @@ class Batches:
     def _blocks(self, position: int) -> Iterator[np.ndarray]:
         """The stream's document numbers from `position` on."""
         end = sys.maxsize if self._epochs is None else self._epochs * len(self._lengths)
-        block = min(_BLOCK, 16 * len(self._lengths))  # each pass over a small corpus has a cost of its own
+        # Grain's shuffle takes as long for one pass over a tiny part as over 65,536 documents, so draw one at most.
+        block = int(min(_BLOCK, len(self._lengths) / max(self._mixture.passes) + 0.5))
         for start in range(position, end, block):
             yield self._mixture.numbers(start, min(start + block, end), self._seed)
 
