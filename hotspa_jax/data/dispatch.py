@@ -62,13 +62,13 @@ def by_cost(lengths: np.ndarray, costs: CostModel) -> Dispatch:
     """Fill the gaps of longer buckets with shorter documents, and drop each bucket that does not repay its switch."""
     buckets, pairs = sorted(costs.rows, key=lambda bucket: bucket.max_len), costs.pairs(lengths)
     best = _fill(buckets, lengths, pairs, costs)
-    for bucket in buckets[:-1]:
-        if bucket in best:
-            others = [other for other in buckets if other != bucket]
-            without = _fill(others, lengths, pairs, costs)
-            if predicted_seconds(without, costs) < predicted_seconds(best, costs):
-                buckets, best = others, without
-    return best
+    while True:
+        fewer = [[other for other in buckets if other != bucket] for bucket in buckets[:-1] if bucket in best]
+        tries = [(buckets, best), *((others, _fill(others, lengths, pairs, costs)) for others in fewer)]
+        kept, parts = min(tries, key=lambda pair: predicted_seconds(pair[1], costs))
+        if parts is best:
+            return best
+        buckets, best = kept, parts
 
 
 POLICIES = {"by_length": by_length, "by_cost": by_cost}

@@ -66,7 +66,7 @@ class TrainingTask:
         return nothing_fits(self._job, search.orders[0], search.room)
 
     def name(self, plan: Plan) -> str:
-        return _chain(plan.buckets)
+        return chain_text(plan.buckets)
 
     def show(self, console: Console, search: Search, plan: Plan) -> None:
         distinct = {self.name(other): other for other in reversed(search.ranked())}
@@ -88,7 +88,13 @@ class TrainingTask:
     def candidates(self, search: Search) -> list[Row]:
         def row(nodes: str, buckets: Sequence[Bucket], seconds: float, how: str) -> Row:
             peak = int(max(search.memory.of(bucket).peak for bucket in buckets))
-            return {"buckets": _chain(buckets), "nodes": nodes, "step_seconds": seconds, "by": how, "peak_bytes": peak}
+            return {
+                "buckets": chain_text(buckets),
+                "nodes": nodes,
+                "step_seconds": seconds,
+                "by": how,
+                "peak_bytes": peak,
+            }
 
         rows = [row(in_runs(plan.nodes), plan.buckets, plan.seconds, "simulation") for plan in search.ranked()]
         for place, (nodes, chain) in enumerate(search.candidates):
@@ -108,7 +114,7 @@ class TrainingTask:
             return ()
 
 
-def _chain(buckets: Iterable[Bucket]) -> str:
+def chain_text(buckets: Iterable[Bucket]) -> str:
     def text(settings: dict[str, Any]) -> str:
         bound = settings.pop("max_len")
         shown = {key: " ".join(map(str, x)) if isinstance(x, list) else x for key, x in settings.items()}

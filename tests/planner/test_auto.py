@@ -38,7 +38,7 @@ def auto(tmp_path):
     job, devices = cases.job(8192, num_hidden_layers=4), jax.devices()[:2]
     planner = job.config.planner.model_copy(update={"cluster": tmp_path / "cluster.yaml"})
     config = job.config.model_copy(update={"output_dir": tmp_path, "planner": planner})
-    corpus = corpus_for(config, 256, RunConsole(), [[1] * n for n in (8192, 8192, 100, 3000)])
+    corpus = corpus_for(config, 256, RunConsole(), [[1] * n for n in (8192, 300, 100, 3000) * 64])
     return Auto(config, job.model, corpus, job_network(config, job.model, devices, (0, 0)), devices)
 
 

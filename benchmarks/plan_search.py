@@ -1,0 +1,119 @@
+"""How long the planner's searches take, what they find for FASOP's cases, and what they predict for HotSPa's.
+
+python benchmarks/plan_search.py DATA_FOLDER [--only fasop|hotspa]. It reads fasop/ and lengths/ there.
+"""
+
+import argparse
+import csv
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotspa_jax.config import load_config
+from hotspa_jax.errors import InputError
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.planner.cluster import read_cluster, rentals
+from hotspa_jax.planner.job import Job, read_lengths
+from hotspa_jax.planner.machines import NODES
+from hotspa_jax.planner.options import row_sizes
+from hotspa_jax.planner.partition import time_of
+from hotspa_jax.planner.price import front, sweep
+from hotspa_jax.planner.profiles import read_profile
+from hotspa_jax.planner.search import Search
+from hotspa_jax.planner.stack_search import Candidate, StackSearch, runs_of
+from hotspa_jax.planner.stacks import Degrees, ProfiledStack, StackFile
+from hotspa_jax.planning.training import chain_text
+from hotspa_jax.schema import read_yaml
+
+CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+STACKS = {"bert": "bert", "bert_heterogeneous": "bert", "gpt2_heterogeneous": "gpt2-xl"}  # by FASOP's names
+LLAMA_70B = {
+    "model": {"preset": "llama3-8b", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672},
+    **{"model.num_attention_heads": 64, "buckets": "auto", "data.max_len": 131072},
+}
+SETTINGS = {
+    "7b, 8": ("llama2-7b-8gpu", 8, {}),
+    "7b, 16": ("llama2-7b-16gpu", 16, {}),
+    "13b, 8": ("llama2-13b-8gpu", 8, {}),
+    "13b, 16": ("llama2-13b-16gpu", 16, {}),
+    "32b, 32": ("hotspa-32b-32gpu", 32, {}),
+    "70B, 256": ("hotspa-32b-32gpu", 256, LLAMA_70B | {"data.batch_documents": 4096}),
+    "70B, 1024": ("hotspa-32b-32gpu", 1024, LLAMA_70B | {"data.batch_documents": 16384}),
+}
+
+
+def fasop(folder: Path) -> dict[str, Any]:
+    def stack(name: str) -> ProfiledStack:
+        values = read_yaml(CONFIGS / "stacks" / f"{name}.yaml", "stack")
+        return ProfiledStack(StackFile.parse(values, name).stack, read_profile(folder / "layer_profiles.csv"))
+
+    kinds, found = {node.name: node for node in read_cluster(CONFIGS / "clusters" / "fasop-mixed.yaml")}, {}
+    print("| case | FASOP's first choice, s | ours, s | search, s |\n|---|--:|--:|--:|")
+    for row in csv.DictReader((folder / "rerun_top10.csv").read_text().splitlines()):
+        if row["feasible_rank"] == "1":
+            nodes, start = tuple(kinds[name] for name in row["node_order"].split()), time.perf_counter()
+            cluster = {node: nodes.count(node) for node in kinds.values() if node in nodes}
+            ours = (search := StackSearch(stack(STACKS[row["result_file"]]), cluster)).best()
+            seconds = time.perf_counter() - start
+            costs = search.costs(Candidate(Degrees(*(int(row[key]) for key in ("dp", "tp", "pp", "mbs"))), nodes))
+            passes = costs.runs(*runs_of([int(count) for count in row["layers_per_stage"].split()])).seconds
+            theirs = time_of(passes, costs.sends, [costs.rows // costs.degrees.dp] * len(costs.members))
+            found[row["result_file"]] = {"fasop": theirs, "ours": ours.seconds, "search_seconds": seconds}
+            print(f"| {row['result_file']} | {theirs:.3f} | {ours.seconds:.3f} | {seconds:.2f} |", flush=True)
+
+    start, gpt = time.perf_counter(), stack("gpt2-xl")
+    clusters = rentals(read_cluster(CONFIGS / "clusters" / "fasop-rent.yaml"))
+    offers = sweep(clusters, lambda cluster: StackSearch(gpt, cluster), gpt.stack.steps)
+    swept = {"clusters": len(clusters), "on_front": len(front(offers)), "search_seconds": time.perf_counter() - start}
+    print("{clusters} clusters, {on_front} on the front: {search_seconds:.1f} s\n".format(**swept))
+    return found | {"sweep": swept}
+
+
+def hotspa(lengths: Path) -> dict[str, Any]:
+    found = {}
+    print("| model, GPUs | our plan | ours, s | hand-picked | static | best_static | search, s |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name, (file, gpus, overrides) in SETTINGS.items():
+        config, nodes = load_config(CONFIGS / f"{file}.yaml", overrides), (NODES["A800"],) * (gpus // 8)
+        model, start = resolve_architecture(config.model), time.perf_counter()
+        search = Search(Job.of(config, model, read_lengths(lengths, config)), [nodes])
+        ours, seconds = search.best(), time.perf_counter() - start
+
+        # Both static baselines are searched in full. The plain one has no cp or fsdp, and the least recompute.
+        longest = [size for size in row_sizes(config.max_len) if size >= config.max_len]
+        singles = [option.bucket for option in search.options(nodes, longest)]
+        times = {bucket: search.plan(nodes, [bucket]).seconds for bucket in singles}
+        plain = [bucket for bucket in singles if bucket.strategy.cp == bucket.strategy.fsdp == 1]
+        plain = [bucket for bucket in plain if bucket.strategy.remat == "none"] or plain
+        best_static = min(*times.values(), *(plan.seconds for plan in search.ranked() if len(plan.buckets) == 1))
+        others = {"static": min(times[bucket] for bucket in plain), "best_static": best_static}
+        if hand := resolve_buckets(config.buckets, gpus, model):
+            others["hand_picked"] = min(search.plan(nodes, hand, way).seconds for way in ("by_length", "by_cost"))
+        found[name] = {"plan": chain_text(ours.buckets), "ours": ours.seconds, **others, "search_seconds": seconds}
+        ratios = np.array([others.get(key, np.nan) for key in ("hand_picked", "static", "best_static")]) / ours.seconds
+        cells = [name, found[name]["plan"].replace(" | ", "; "), f"{ours.seconds:.1f}", *(f"{x:.2f}" for x in ratios)]
+        print(f"| {' | '.join(cells).replace('nan', '')} | {seconds:.1f} |", flush=True)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, metavar="DATA_FOLDER")
+    parser.add_argument("--only", choices=("fasop", "hotspa"))
+    options = parser.parse_args()
+    parts = {"fasop": (fasop, "fasop"), "hotspa": (hotspa, "lengths/wikipedia.txt")}
+    try:
+        found = {
+            name: run(options.folder / path) for name, (run, path) in parts.items() if options.only in (name, None)
+        }
+    except (InputError, OSError) as error:
+        parser.error(str(error))
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
