@@ -59,11 +59,14 @@ class Shape(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """What a backward pass does besides its own products."""
+    """A trainer's habits: above all, what its backward pass does besides its own products."""
 
     redone: tuple[float, float]  # the shares of attention's and the MLP's forward products that it runs again
     attention: float  # its attention products, where the forward pass has 2
     collectives: float  # over the tensor shards, for each of the forward pass's
+    splits_tokens: bool = True  # whether tensor shards share out the norms and residuals (sequence parallelism)
+    pads_heads: bool = True  # to a power of two, as Triton needs
+    sums_apart: bool = True  # each row's gradient is written and then added to the fp32 sum, not added by its product
 
 
 # The attention kernels' backward pass always computes the scores again, and tokens are always gathered again.
@@ -86,12 +89,13 @@ class Layers:
         values, matrices, trained = shape.values(self.tp), shape.matrices(self.tp), shape.trained(self.tp)
         redone = shape.hidden * (self.recipe.redone[0] * values[0] + self.recipe.redone[1] * values[1])
         products = 2 * own * np.array([matrices, matrices + trained + redone])
-        scores = 2 * (pairs + tokens * BLOCK) * shape.heads * shape.head_size / (self.tp * self.cp)
+        width = 1 << (shape.head_size - 1).bit_length() if self.recipe.pads_heads else shape.head_size
+        scores = 2 * (pairs + tokens * BLOCK) * shape.heads * width / (self.tp * self.cp)
         attention = scores * np.array([2, self.recipe.attention])
         # Wide values are written, changed and read. Norms and residuals pass over a shard's own tokens only.
-        moved = size * own * (3 * sum(values) + shape.hidden * (4 + 10 / self.tp))
+        moved = size * own * (3 * sum(values) + shape.hidden * (4 + 10 / (self.tp if self.recipe.splits_tokens else 1)))
         streamed = np.array([moved + size * matrices, (2.5 + redone / matrices) * moved + size * matrices])
-        streamed[1] += (2 * size + 8) * trained  # each row's gradient is added to the fp32 sum
+        streamed[1] += (2 * size + 8) * trained * self.recipe.sums_apart
 
         tensor = 2 * shape.blocks * cell.tp.seconds(own * shape.hidden * size)
         seconds = tensor * np.array([1, self.recipe.collectives]) + self._sharding(cell, matrices, trained)

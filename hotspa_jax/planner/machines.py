@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 GIB = 2**30
 POOL = 0.9  # of a GPU's memory, for training; the rest is left to NCCL and the CUDA context
-# The shares of a link's rated speed that large messages reach, and the seconds that starting one takes.
-WITHIN_SHARE, WITHIN_LATENCY = 0.7, 2e-5
+# The shares of a link's rated speed that large messages reach, and the seconds that starting one takes. Inside a
+# node, Vidur's all-reduces reach 0.56 on DGX A100 and 0.77 on DGX H100. Between nodes, Sailor's sends reach 0.92.
+WITHIN_SHARE, WITHIN_LATENCY = 0.7, 2.3e-5
+HOPPER_LATENCY = 1.3e-5  # inside a node
 BETWEEN_SHARE, BETWEEN_LATENCY = 0.9, 4e-5
 
 
@@ -50,13 +52,19 @@ class Node:
     addresses: tuple[str, ...] = ()  # of the nodes of this kind
 
 
-def _node(gpu: Gpu, within: float, between: float, gpus: int = 8) -> Node:
-    return Node(gpu.name, gpu, gpus, Link.within(within), Link.between(between))
+def _node(gpu: Gpu, within: float, between: float, gpus: int = 8, latency: float = WITHIN_LATENCY) -> Node:
+    return Node(gpu.name, gpu, gpus, Link.within(within)._replace(latency=latency), Link.between(between))
 
 
 def _hopper(name: str, flops: float, gib: float, bandwidth: float) -> Gpu:
     # Triton kernels reach about a third of the peak on Hopper: they use neither wgmma's overlap nor TMA.
-    return Gpu(name, flops, flops / 14.8, gib * GIB, bandwidth, products=0.7, attention=0.35)
+    # The products' share is fitted to nanotron's runs on H100s (benchmarks/cost_model.py).
+    return Gpu(name, flops, flops / 14.8, gib * GIB, bandwidth, products=0.6, attention=0.35)
+
+
+def _ampere(name: str) -> Gpu:
+    # From Hydraulis's fits for A800s, attention from their squared terms. Streaming is Calculon's figure.
+    return Gpu(name, 312e12, 19.5e12, 79 * GIB, 2.04e12, products=0.85, attention=0.7, streaming=0.9)
 
 
 # Memory is what CUDA reports. The 8-GPU nodes have one InfiniBand card for each GPU. The first name that is
@@ -66,11 +74,11 @@ NODES = {
     for node in [
         _node(_hopper("H100 PCIe", 756e12, 79, 2.0e12), 64e9, 200e9),
         _node(_hopper("H100 NVL", 835e12, 93, 3.9e12), 64e9, 200e9),
-        _node(_hopper("H100", 989e12, 79, 3.35e12), 450e9, 400e9),
-        _node(_hopper("H200", 989e12, 139, 4.8e12), 450e9, 400e9),
-        _node(_hopper("H800", 989e12, 79, 3.35e12), 200e9, 400e9),
-        _node(Gpu("A100", 312e12, 19.5e12, 79 * GIB, 2.04e12), 300e9, 200e9),
-        _node(Gpu("A800", 312e12, 19.5e12, 79 * GIB, 2.04e12), 200e9, 200e9),
+        _node(_hopper("H100", 989e12, 79, 3.35e12), 450e9, 400e9, latency=HOPPER_LATENCY),
+        _node(_hopper("H200", 989e12, 139, 4.8e12), 450e9, 400e9, latency=HOPPER_LATENCY),
+        _node(_hopper("H800", 989e12, 79, 3.35e12), 200e9, 400e9, latency=HOPPER_LATENCY),
+        _node(_ampere("A100"), 300e9, 200e9),
+        _node(_ampere("A800"), 200e9, 200e9),
         _node(Gpu("A10", 125e12, 31e12, 22.2 * GIB, 0.6e12, products=0.55, attention=0.4), 16e9, 12.5e9, gpus=4),
     ]
 }
