@@ -11,7 +11,6 @@ from hotspa_jax.model.vocabulary import LOGITS_PER_CHUNK
 from hotspa_jax.planner.layers import Shape
 
 OPTIMIZER_BYTES = {"adamw": 8.0, "adamw8bit": 2.07}  # for each trained weight
-SWITCH_ROOM = 0.25  # of the working weights and gradient, for the parts of them that a switch has in flight
 
 
 class Memory(NamedTuple):
@@ -20,7 +19,7 @@ class Memory(NamedTuple):
     resident: float  # master weights and optimizer state
     working: float  # the strategy's weights and gradient
     kept: float  # for the backward passes of the rows in flight
-    passing: float  # inside one layer or the loss
+    passing: float  # inside one layer, the loss or a switch
 
     @property
     def peak(self) -> float:
@@ -57,4 +56,7 @@ class MemoryModel:
         # The multiples count the arrays alive at once. Under fsdp, a whole table and its gradient are among them.
         in_loss = (4 + size) * logits + 4 * size * tokens * shape.hidden + 2 * (fsdp > 1) * tables
         in_layer = size * tokens * (2 * mlp + 2 * attention + 4 * shape.hidden) + layer / 2 + (fsdp > 1) * tables
-        return Memory(resident, working, kept, max(in_loss, in_layer, SWITCH_ROOM * working - kept))
+        # A switch holds the largest tensor twice. Where it is whole here, the other layout has at most half of it.
+        largest = (size if shape.adapters else 4) * max(layers * shape.hidden * shape.mlp / tp, table) / fsdp
+        in_switch = largest / (2 if tp * strategy.pp * fsdp == 1 else 1)
+        return Memory(resident, working, kept, max(in_loss, in_layer, in_switch - kept))

@@ -1,0 +1,86 @@
+"""The planner's prediction of a bucket's memory against the peak that `hotspa check` compiles for H100s.
+
+Needs the `check` extra, and no GPU. Each bucket takes about half a minute.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotspa_jax import load_config
+from hotspa_jax.check import check
+from hotspa_jax.config import Config
+from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.planner.costs import shape_of
+from hotspa_jax.planner.memory import MemoryModel
+from hotspa_jax.step.hot import DTYPES
+
+CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+SHIPPED = {
+    "llama2-7b-8gpu": 8,
+    "llama2-7b-16gpu": 16,
+    "llama2-13b-8gpu": 8,
+    "llama2-13b-16gpu": 16,
+    "hotspa-32b-32gpu": 32,
+}
+GPUS = 8
+LLAMA3 = {"preset": "llama3-8b", "max_position_embeddings": 65536}
+NEOX = {"model": {"preset": "pythia-6.9b"}}
+ONE_KV_HEAD = {"model": LLAMA3 | {"num_key_value_heads": 1}}
+GATHERING = {"max_len": 65536, "cp": 8, "remat": "full"}
+# The buckets, and what else differs from llama2-7b-8gpu.yaml.
+CASES: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
+    "neox": ([{"max_len": 2048, "row_tokens": 8192, "pp": 4}], NEOX),
+    "neox-tp": ([{"max_len": 2048, "row_tokens": 16384, "tp": 4, "remat": "selective"}], NEOX),
+    "lora": ([{"max_len": 4096}], {"model.lora": {"rank": 16}}),
+    "lora-fsdp": ([{"max_len": 8192, "fsdp": 8, "remat": "full"}], {"model": LLAMA3 | {"lora": {"rank": 16}}}),
+    "adamw8bit": ([{"max_len": 8192, "tp": 2, "remat": "selective"}], {"optimizer.name": "adamw8bit"}),
+    "tied": ([{"max_len": 8192, "pp": 2}], {"model": LLAMA3 | {"tie_word_embeddings": True}}),
+    "fp32": ([{"max_len": 4096, "tp": 4}], {"precision": "fp32"}),
+    "uneven": ([{"max_len": 8192, "pp": 4, "layers_per_stage": [7, 10, 9, 6]}], {}),
+    "interleaved": ([{"max_len": 8192, "tp": 2, "pp": 4, "interleave": 2}], {}),
+    "fsdp-tp": ([{"max_len": 16384, "fsdp": 4, "tp": 2}], {}),
+    "cp-gathers": ([GATHERING], ONE_KV_HEAD),
+    "switching": ([{"max_len": 4096, "tp": 2, "remat": "full"}, GATHERING], ONE_KV_HEAD),
+    "resharding": ([{"max_len": 1024, "tp": 2, "remat": "full"}, {"max_len": 2048, "pp": 2, "remat": "full"}], {}),
+}
+
+
+def compare(name: str, config: Config, gpus: int) -> dict[str, dict[str, float]]:
+    model, itemsize = resolve_architecture(config.model), np.dtype(DTYPES[config.precision]).itemsize
+    memory = MemoryModel(shape_of(model), itemsize, config.optimizer.name, config.data, gpus)
+    buckets, report = resolve_buckets(config.buckets, gpus, model), check(config, "h100", gpus)
+    peaks = {
+        f"{name}, {bucket.max_len}, {bucket.strategy}": (memory.of(bucket).peak, compiled["peak_bytes"])
+        for bucket, compiled in zip(buckets, report["buckets"], strict=True)
+    }
+    most, compiled = np.max(list(peaks.values()), axis=0)
+    if len(buckets) > 1:
+        peaks[f"{name}, whole step"] = most, max(compiled, report["switch_peak_bytes"], report["update_peak_bytes"])
+    results = {}
+    for label, both in peaks.items():
+        predicted, compiled = np.divide(both, 2**30).tolist()
+        results[label] = {"predicted_gib": predicted, "compiled_gib": compiled, "error": predicted / compiled - 1}
+        print(f"{label}: {predicted:.2f} GiB for {compiled:.2f}, {predicted / compiled - 1:+.1%}", flush=True)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="these cases")
+    parser.add_argument("--all", action="store_true", help="also the 20 buckets of HotSPa's five settings")
+    arguments, results = parser.parse_args(), {}
+    for name in arguments.only:
+        buckets, others = CASES[name]
+        results |= compare(name, load_config(CONFIGS / "llama2-7b-8gpu.yaml", others | {"buckets": buckets}), GPUS)
+    for name, gpus in SHIPPED.items() if arguments.all else ():
+        results |= compare(name, load_config(CONFIGS / f"{name}.yaml"), gpus)
+    print(json.dumps({"worst_error": max(abs(result["error"]) for result in results.values()), "buckets": results}))
+
+
+if __name__ == "__main__":
+    main()
