@@ -34,6 +34,7 @@ def run(command: Callable[[], int | None]) -> int:
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     log = logging.getLogger("hotspa_jax")
     log.addHandler(handler)
+    log.propagate = False  # importing Grain or Orbax gives the root logger a handler, which would say it all again
     try:
         return command() or 0
     except (InputError, RunError) as error:
@@ -43,6 +44,7 @@ def run(command: Callable[[], int | None]) -> int:
         status = 128 + signal.SIGINT
     finally:
         log.removeHandler(handler)
+        log.propagate = True
         BestEffort(sys.stderr).flush()  # a warning that could not be written must not change the status
     abandon_job(status)
     return status

@@ -185,10 +185,11 @@ def _through(runs: Runs, terms: np.ndarray, stages: int) -> np.ndarray:
 
     def sweep(parts: list[slice], near: np.ndarray, far: np.ndarray) -> np.ndarray:
         reached, sums = np.zeros((layers + 1, terms.shape[1])), np.empty(terms.shape)
+        places = far[:, None] * terms.shape[1] + np.arange(terms.shape[1])  # `at` is far quicker in one dimension
         for part in parts:
-            sums[part] = reached[near[part]]
+            sums[part] = before = reached.take(near[part], axis=0)
             reached.fill(np.inf)
-            np.minimum.at(reached, far[part], sums[part] + terms[part])
+            np.minimum.at(reached.ravel(), places[part].ravel(), (before + terms[part]).ravel())
         return sums
 
     return sweep(parts, runs.start, runs.stop) + terms + sweep(parts[::-1], runs.stop, runs.start)

@@ -46,10 +46,13 @@ class Bounds:
         relief = np.where(unlike, UNLIKE, 1)[:, None, None]
 
         layers = len(profiled.layers)
-        quickest = np.sort(np.diff(sums[:, :, :2].sum(axis=2)).min(axis=0)).cumsum()
-        longest = min(int(np.searchsorted(quickest, below / (count * relief).min())), layers - pp + 1)
-        if longest * pp < layers:
+        each = np.diff(sums[:, :, :2].sum(axis=2))
+        # The most layers that a stage could run in time if it never waited.
+        room = (np.sort(each).cumsum(axis=1)[slowest] * count * relief < below).sum(axis=2)
+        if not (hopeful := room.sum(axis=1) >= layers).any():
             return np.full(self._orders, np.inf)
+        longest = min(room[hopeful].max(), layers - pp + 1)
+        earlier = np.cumsum([0, *each.min(axis=0)])[:-1, None]  # the least that the stages before a layer add
         start = np.arange(layers)[:, None]
         stop = np.minimum(start + np.arange(1, longest + 1), layers)
         seconds = np.moveaxis(sums[:, stop] - sums[:, start], -1, 0)
@@ -76,7 +79,8 @@ class Bounds:
             tail = profiled.tail(degrees, reductions[:, stage, None, None], ends[:, None, None], *run)
             total = np.maximum(own + update + tail, forward + done[:, stops])
             fits = np.add(*profiled.memory(degrees, -(-rows // dp), *run)) <= pools[:, stage, None, None]
-            barred = np.where(fits & (total * relief < below), 0, np.inf)
+            whole_step = np.maximum(total, own + earlier[first] + sends[:, :stage].sum(axis=1)[:, None, None])
+            barred = np.where(fits & (whole_step * relief < below), 0, np.inf)
             trip, ended, done = np.full((3, self._orders, layers + 1), np.inf)
             for table, value in (trip, both + after), (ended, own), (done, total):
                 table[:, first] = (value + barred).min(axis=2)
