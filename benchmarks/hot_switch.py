@@ -63,6 +63,7 @@ def race(contenders: dict[str, Any], batches: list[Documents]) -> dict[str, Any]
         seconds["best_static"], ratios["best_static"] = seconds[best], ratios[best]
     return {
         "seconds": {name: float(np.median(times)) for name, times in seconds.items()},
+        "mean_seconds": {name: float(times.mean()) for name, times in seconds.items()},
         "seconds_spread": {name: timing.spread(times) for name, times in seconds.items()},
         "speedup": {name: float(np.median(ratio)) for name, ratio in ratios.items()},
         "speedup_spread": {name: timing.spread(ratio) for name, ratio in ratios.items()},

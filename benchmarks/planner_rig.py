@@ -1,6 +1,6 @@
 """The planner against the rig: its error over a dozen plans, and `buckets: auto` against the best of them.
 
-The cost model gets the link's rated speed and a profile of the layers, taken first as `hotspa profile` takes it.
+The cost model gets a profile of the layers, taken first as `hotspa profile` takes it.
 It sees no time of any step. Run as root: python benchmarks/planner_rig.py [--lengths FILE] [--repeats N]
 """
 
@@ -62,17 +62,18 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     ours |= {name: Ours(buckets, network=network) for name, buckets in PLANS.items()}
     warm_up(ours)
     batches = batches[: options.repeats]
-    result, lengths = race(ours, batches), [np.array([len(document) for document in batch]) for batch in batches]
+    seconds = race(ours, batches)["mean_seconds"]
+    lengths = [np.array([len(document) for document in batch]) for batch in batches]
 
     rows = {}
     for name, contender in ours.items():
         costs = contender.hot.costs
-        predicted = [predict(costs.pricing, list(costs.rows), [batch], "by_cost").seconds for batch in lengths]
+        predicted, measured = predict(costs.pricing, list(costs.rows), lengths, "by_cost").seconds, seconds[name]
         rows[name] = {
-            "measured": result["seconds"][name],
-            "predicted": float(np.median(predicted)),
-            "error": float(np.median(predicted)) / result["seconds"][name] - 1,
-            "over_auto": result["speedup"].get(name, 1.0),
+            "measured": measured,
+            "predicted": predicted,
+            "error": predicted / measured - 1,
+            "over_auto": measured / seconds["auto"],
             "fits": contender.peak_bytes <= POOL * network.nodes[0].gpu.memory,
             "peak_bytes": contender.peak_bytes,
         }
@@ -90,7 +91,7 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=Path, help="a document's token count on each line (default: Wikipedia's)")
-    parser.add_argument("--repeats", type=int, default=4, help="batches that each plan takes")
+    parser.add_argument("--repeats", type=int, default=6, help="batches that each plan takes")
     options = parser.parse_args()
     if rig.enter():
         with tempfile.TemporaryDirectory() as folder:

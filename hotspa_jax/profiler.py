@@ -31,8 +31,11 @@ from hotspa_jax.step.memory import blaming
 from hotspa_jax.step.stage import Pass, State, TrainingStage, when
 
 TOKENS_A_SHARD = 8192  # in the longest row that is timed
-SECONDS = 0.25  # of each timing
+SECONDS = 0.3  # of each timing
 TURNS = 3
+MOST_REPEATS = 64
+# The parts are the stages of a pipeline. The empty one times the probe's own loop, which is then taken off.
+EMBEDDING, LAYER, NOTHING, HEAD = range(4)
 
 
 class _Probe(BucketProgram):
@@ -46,8 +49,7 @@ class _Probe(BucketProgram):
         self, weights: Weights, gradient: Weights, loss: Array, rows: Array, counts: Array, scale: Array | None
     ) -> tuple[Weights, Array]:
         part, repeats, backward = counts
-        # Three stages of a pipeline: the first has only the embedding, and the last only the head.
-        strategy = dataclasses.replace(self.bucket.strategy, chunks=((0, 1, 0),))
+        strategy = dataclasses.replace(self.bucket.strategy, chunks=(tuple(int(n == LAYER) for n in range(4)),))
         parallel = Parallel(self.kernel, Group.of(self.placement.tp, self.placement, self.gloo_hosts))
         stage = TrainingStage(self.model, strategy, parallel, Group(), part, weights, rows[0], scale=scale)
         first = stage.start(gradient, loss, slots=1)
@@ -72,26 +74,29 @@ class _Probe(BucketProgram):
 
 
 def measure(config: Config, model: Architecture, devices: Sequence[jax.Device], hosts: Hosts) -> Iterator[Measurement]:
-    """At each tensor degree inside a host: a long row and a short one, of one document and of eight."""
+    """At each tensor degree up to two hosts: rows of three sizes, of one document and of eight."""
     dtype, factors = DTYPES[config.precision], device_factors(hosts)
     kernel, mesh = kernel_of_job(config.attention, devices, dtype, model), factor_mesh(devices, factors)
     single, gloo = model.model_copy(update={"num_hidden_layers": 1}), hosts if devices[0].platform == "cpu" else None
     name, gpu = profile_name(shape_of(model)), gpu_name(devices[0].platform, devices[0].device_kind)
-    for tp in (tp for tp in tensor_degrees(model) if math.gcd(*np.bincount(hosts).tolist()) % tp == 0):
+    widest = sum(np.bincount(hosts)[:2].tolist())
+    for tp in (tp for tp in tensor_degrees(model) if tp <= widest and len(devices) % tp == 0):
         longest = min(config.max_len, TOKENS_A_SHARD * tp)
-        for tokens in sorted({-(-size // (16 * tp)) * 16 * tp for size in (longest // 8 or 1, longest)}):
+        for tokens in sorted({-(-(longest // part or 1) // (16 * tp)) * 16 * tp for part in (8, 2, 1)}):
             [bucket] = resolve_buckets([BucketConfig(max_len=tokens, tp=tp)], len(devices), single)
             probe = _Probe(single, dtype, kernel, bucket, placements(factors, bucket.strategy)[0], mesh, gloo, 1)
             with blaming(bucket):
                 timer = _Timer(probe)
-                for part, documents in (0, 1), (1, 1), (1, 8), (2, 1):
-                    forward, both = (timer.seconds(part, documents, backward) for backward in (0, 1))
+                idle = timer.seconds(NOTHING, 1)
+                for part, documents in (EMBEDDING, 1), (LAYER, 1), (LAYER, 8), (HEAD, 1):
+                    forward, both = np.maximum(timer.seconds(part, documents) - idle, 0)
+                    index = min(part, len(KINDS) - 1)
                     yield Measurement(
                         model=name,
                         gpu=gpu,
                         tp=tp,
-                        layer_index=part,
-                        layer_kind=KINDS[part],
+                        layer_index=index,
+                        layer_kind=KINDS[index],
                         precision=config.precision,
                         tokens=tokens // documents,
                         micro_batch_size=documents,
@@ -104,12 +109,13 @@ class _Timer:
     def __init__(self, probe: _Probe) -> None:
         self._probe, self._program, self._arguments = probe, probe.compile(), probe.arguments()
 
-    def seconds(self, part: int, documents: int, backward: int) -> float:
+    def seconds(self, part: int, documents: int) -> np.ndarray:
+        """[2]: of a forward pass, and of both passes."""
         probe = self._probe
         ids = np.random.default_rng(0).integers(0, probe.model.vocab_size, probe.bucket.row_tokens)
         blocks = dict.fromkeys(probe.local_replicas, write_row(np.split(ids, documents), len(ids))[None])
 
-        def run(repeats: int) -> float:
+        def run(repeats: int, backward: int) -> float:
             weights, *sums, scale = self._arguments
             rows = jax.block_until_ready(probe.upload(Call(blocks, np.array([part, repeats, backward], np.int32))))
             exchange()
@@ -117,6 +123,11 @@ class _Timer:
             self._arguments[1:3] = jax.block_until_ready(self._program(weights, *sums, *rows, scale))
             return max(exchange(time.perf_counter() - start).values())
 
-        run(1)
-        repeats = math.ceil(SECONDS / run(1))
-        return max(statistics.median(run(repeats) - run(0) for _ in range(TURNS)), 0) / repeats
+        def each(backward: int) -> float:
+            repeats, start = 1, min(run(0, backward) for _ in range(2))
+            while (seconds := run(repeats, backward) - start) < SECONDS / 4 and repeats < MOST_REPEATS:
+                repeats *= 4
+            repeats = min(math.ceil(repeats * SECONDS / max(seconds, SECONDS / 4)), MOST_REPEATS)
+            return statistics.median(run(repeats, backward) - start for _ in range(TURNS)) / repeats
+
+        return np.array([each(0), each(1)])

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotspa_jax.errors import InputError
 from hotspa_jax.planner.layers import Layers, Shape
-from hotspa_jax.planner.machines import Link, Node
+from hotspa_jax.planner.machines import BETWEEN_SHARE, Link, Node
 from hotspa_jax.planner.network import Network
 from hotspa_jax.planner.profiles import Measurement, Profile
 
@@ -31,7 +31,6 @@ def calibrate(node: Node, profile: Profile, shape: Shape, precision: str) -> Nod
             raise InputError(f"{profile.source}: was measured in {line.precision}, but the config has {precision}")
     if len({line.tokens for line in lines if line.layer_kind == "layer" and line.forward_seconds}) < 2:
         raise InputError(f"{profile.source}: needs a layer timed at two values of tokens on {node.gpu.name}")
-    lines = [line for line in lines if line.tp <= node.gpus]
     measured = np.array([sum(line.seconds) for line in lines])
     # An error counts by its share of the whole model's time on that row, so a small embedding decides little.
     sizes = [(line.tp, (line.tokens or 0) * line.micro_batch_size) for line in lines]
@@ -46,11 +45,13 @@ def calibrate(node: Node, profile: Profile, shape: Shape, precision: str) -> Nod
         predicted = [_seconds(fitted, shape, 4 if precision == "fp32" else 2, line) for line in lines]
         return np.concatenate([(predicted - measured) / scales, TRUST * logs])
 
-    return _scaled(node, np.exp(least_squares(errors, np.zeros(5), bounds=(-12, 12)).x))
+    # Waiting for another node can hide other work, but no link passes its rated speed.
+    most = [*[12.0] * 5, -np.log(BETWEEN_SHARE)]
+    return _scaled(node, np.exp(least_squares(errors, np.zeros(6), bounds=(-12, most)).x))
 
 
 def _scaled(node: Node, factors: np.ndarray) -> Node:
-    products, attention, streaming, bandwidth, latency = factors.tolist()
+    products, attention, streaming, bandwidth, latency, between = factors.tolist()
     gpu = dataclasses.replace(
         node.gpu,
         products=node.gpu.products * products,
@@ -58,11 +59,13 @@ def _scaled(node: Node, factors: np.ndarray) -> Node:
         streaming=node.gpu.streaming * streaming,
     )
     within = Link(node.within.bandwidth * bandwidth, node.within.latency * latency)
-    return dataclasses.replace(node, gpu=gpu, within=within)
+    return dataclasses.replace(
+        node, gpu=gpu, within=within, between=Link(node.between.bandwidth * between, node.between.latency)
+    )
 
 
 def _seconds(node: Node, shape: Shape, itemsize: int, line: Measurement) -> float:
-    [replica] = Network([node]).replicas(np.arange(line.tp).reshape(1, 1, 1, 1, -1))
+    [replica] = Network([node] * -(-line.tp // node.gpus)).replicas(np.arange(line.tp).reshape(1, 1, 1, 1, -1))
     layers, length, cell = Layers(shape, itemsize, tp=line.tp), line.tokens or 0, replica.cells[0]
     tokens, pairs = length * line.micro_batch_size, float(shape.pairs(np.array(length))) * line.micro_batch_size
     if line.layer_kind == "layer":
