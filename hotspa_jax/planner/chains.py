@@ -17,9 +17,10 @@ from hotspa_jax.planner.options import Option
 
 BEAM = 16  # partial chains that go on from each bound
 PACKING = 0.995  # the share of a row that documents fill
+UNSEEN = 0.02  # the share of steps that a bucket is taken to run in, if it runs in none of the sample
 
 
-class Link(NamedTuple):
+class Part(NamedTuple):
     """A bucket of a chain."""
 
     option: Option
@@ -33,13 +34,18 @@ class Link(NamedTuple):
 
 
 class Chain(NamedTuple):
-    links: tuple[Link, ...]  # the longest first
+    parts: tuple[Part, ...]  # the longest first
     seconds: float
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        """The shortest first."""
+        return [part.bucket for part in reversed(self.parts)]
 
 
 class _Partial(NamedTuple):
     outlook: float  # its seconds, with the rest of the tokens at the best rate
-    links: tuple[Link, ...]
+    parts: tuple[Part, ...]
     seconds: float  # without the move from and to home
     moving: float
     poured: np.ndarray  # [batches] of tokens
@@ -71,14 +77,14 @@ class Pouring:
                     for lower in [*bounds[place + 1 :] * (count + 1 < most_buckets), 0]:
                         arrived[lower, count + 1] += self._extend(partials, table, bound, lower, rate)
         whole = [partial for count in range(most_buckets) for partial in arrived[0, count + 1]]
-        chains = [Chain(partial.links, partial.outlook + self._pricing.update) for partial in whole]
+        chains = [Chain(partial.parts, partial.outlook + self._pricing.update) for partial in whole]
         return sorted(chains, key=lambda chain: chain.seconds)
 
     def _extend(self, partials: list[_Partial], table: "_Table", bound: int, lower: int, rate: float) -> list[_Partial]:
         """The best ways to add a bucket for the documents past `lower`. Arrays are [partials, options, batches]."""
         poured = np.array([partial.poured for partial in partials])[:, None]
         needed = np.maximum(self._above(lower) - poured, 0)
-        if not needed.any() and partials[0].links:
+        if not needed.any() and partials[0].parts:
             return []
         # No two documents of over half a row share one.
         alone = np.interp(self._starts + self._above(max(lower, bound // 2)), self._tokens, self._documents)
@@ -98,16 +104,19 @@ class Pouring:
         seconds = runs * ((rounds + bubble) * table.fixed + busiest * table.pair + table.stopping)
 
         spent = np.array([partial.seconds + table.switch_from(partial) for partial in partials]) + seconds.mean(axis=2)
+        if not partials[0].parts:  # the sample may lack the longest documents, but training will meet them
+            whole = table.fixed + table.pair * self._pricing.shape.pairs(np.array(bound))
+            spent += UNSEEN * (table.stages * whole)[:, 0] * ~runs.any(axis=2)
         moving = np.maximum([[partial.moving] for partial in partials], table.moving)
         outlook = spent + moving + rate * (self._totals - poured - taken).mean(axis=2)
-        outlook[~runs.any(axis=2) & bool(partials[0].links)] = np.inf
+        outlook[~runs.any(axis=2) & bool(partials[0].parts)] = np.inf
         found = []
         for n, m in zip(*np.unravel_index(np.argsort(outlook, axis=None)[:BEAM], outlook.shape), strict=True):
             if np.isfinite(outlook[n, m]):
                 count = max(rows[n, m].sum(), 1)
-                link = Link(table.options[m], bound, count / max(runs[n, m].sum(), 1), pairs[n, m].sum() / count)
-                links, after = (*partials[n].links, link), poured[n, 0] + taken[n, m]
-                found.append(_Partial(outlook[n, m], links, spent[n, m], moving[n, m], after))
+                part = Part(table.options[m], bound, count / max(runs[n, m].sum(), 1), pairs[n, m].sum() / count)
+                parts, after = (*partials[n].parts, part), poured[n, 0] + taken[n, m]
+                found.append(_Partial(outlook[n, m], parts, spent[n, m], moving[n, m], after))
         return found
 
     def _tokens_above(self, length: int) -> np.ndarray:
@@ -146,9 +155,9 @@ class _Table(NamedTuple):
 
     def switch_from(self, partial: _Partial) -> np.ndarray:
         """[options]: a switch is free where one strategy's shards nest in the other's, and dearer the less they do."""
-        if not partial.links:
+        if not partial.parts:
             return np.zeros(len(self.options))
-        last = partial.links[-1].option
+        last = partial.parts[-1].option
         before, after = np.array(_splits(last)), self.splits
         finest = np.maximum(before[:3].prod(), after[:, :3].prod(axis=1))
         shared = finest / np.lcm(before[:3], after[:, :3]).prod(axis=1)

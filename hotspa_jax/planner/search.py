@@ -9,7 +9,7 @@ import numpy as np
 
 from hotspa_jax.meshes.placement import Placement
 from hotspa_jax.meshes.strategy import DEGREES, Bucket, even_chunks, row_unit
-from hotspa_jax.planner.chains import Chain, Link, Pouring
+from hotspa_jax.planner.chains import Chain, Part, Pouring
 from hotspa_jax.planner.costs import Pricing
 from hotspa_jax.planner.job import Job
 from hotspa_jax.planner.machines import POOL, Node
@@ -94,17 +94,17 @@ class Search:
         """A good plan of at most two buckets."""
         longest = self.job.config.max_len
         sizes = [size for size in row_sizes(longest) if size == longest or size.bit_count() == 1]
-        return next((self.finish(nodes, chain.links) for nodes, chain in self._estimate(sizes, 2)), None)
+        return next((self.finish(nodes, chain.parts) for nodes, chain in self._estimate(sizes, 2)), None)
 
     def best(self, below: float = np.inf) -> Plan | None:
         """The fastest plan, unless those so far are far from taking less than `below`."""
         if not self._plans or self.ranked()[0].seconds < HOPELESS * below:
             for count in range(1, MOST_BUCKETS + 1):
-                places = [n for n, candidate in enumerate(self.candidates) if len(candidate.chain.links) == count]
+                places = [n for n, candidate in enumerate(self.candidates) if len(candidate.chain.parts) == count]
                 for place in places[:FINALISTS]:
                     nodes, chain = self.candidates[place]
                     if count == 1 or chain.seconds * WORTH_A_BUCKET**count < DOUBT * self.ranked()[0].merit:
-                        self.finish(nodes, chain.links)
+                        self.finish(nodes, chain.parts)
                         self.predicted.add(place)
         return next(iter(self.ranked()), None)
 
@@ -118,11 +118,11 @@ class Search:
         prediction = predict(self._pricing(nodes), ordered, self.job.batches, dispatch or self.job.config.dispatch)
         return Plan(nodes, prediction, {bucket: self.memory.of(bucket) for bucket in ordered})
 
-    def finish(self, nodes: Nodes, links: Sequence[Link]) -> Plan:
+    def finish(self, nodes: Nodes, parts: Sequence[Part]) -> Plan:
         """With each bucket's best partition and shares. Even stages may yet win, since they nest in each other."""
-        pricing, even = self._pricing(nodes), [link.bucket for link in links]
+        pricing, even = self._pricing(nodes), [part.bucket for part in parts]
         stops = pricing.route(even[::-1]).stops
-        fitted = [self._fitted(pricing, link, stops[link.bucket]) for link in links]
+        fitted = [self._fitted(pricing, part, stops[part.bucket]) for part in parts]
         tries = [fitted, even] if len(pricing.network.gpus) == 1 else [fitted]
         for buckets in tries:
             if (key := (nodes, *buckets)) not in self._plans:
@@ -138,18 +138,18 @@ class Search:
                 found += [Candidate(nodes, c) for c in pouring.best_chains(options, config.max_len, most_buckets)]
         return sorted(found, key=lambda candidate: candidate.chain.seconds)
 
-    def _fit(self, pricing: Pricing, link: Link, placement: Placement) -> Bucket:
-        bucket = link.bucket
+    def _fit(self, pricing: Pricing, part: Part, placement: Placement) -> Bucket:
+        bucket = part.bucket
         strategy, interleave = bucket.strategy, len(bucket.strategy.chunks)
         rows = pricing.rows(placement, strategy.remat, bucket.row_tokens)
-        runs = rows.runs(interleave, link.option.most_layers, link.pairs)
+        runs = rows.runs(interleave, part.option.most_layers, part.pairs)
         # A long pipeline's best partition no longer changes with the count of its rows.
-        total = int(np.clip(round(link.rows / strategy.fsdp), strategy.dp, 16 * strategy.pp * strategy.dp))
+        total = int(np.clip(round(part.rows / strategy.fsdp), strategy.dp, 16 * strategy.pp * strategy.dp))
         partition = best_shares(runs, rows.sends, rows.members.tolist(), total)
         assert partition is not None  # the even partition is among the runs
         chunks = cut(np.array(partition.layers), interleave)
         fixed, pair = rows.slowest(chunks)
-        speeds = 1 / (fixed + link.pairs * pair)
+        speeds = 1 / (fixed + part.pairs * pair)
         shares = np.round(speeds / speeds.min(), 2)[rows.kind_of]
         fitted = with_strategy(bucket, chunks=tuple(map(tuple, chunks.tolist())), shares=tuple(shares.tolist()))
         return fitted if self.memory.of(fitted).peak <= self.room else bucket

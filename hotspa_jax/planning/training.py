@@ -99,7 +99,7 @@ class TrainingTask:
         rows = [row(in_runs(plan.nodes), plan.buckets, plan.seconds, "simulation") for plan in search.ranked()]
         for place, (nodes, chain) in enumerate(search.candidates):
             if place not in search.predicted:
-                rows.append(row(in_runs(nodes), [link.bucket for link in chain.links[::-1]], chain.seconds, "estimate"))
+                rows.append(row(in_runs(nodes), chain.buckets, chain.seconds, "estimate"))
         return rows
 
     def document(self, plan: Plan) -> tuple[str, dict[str, Any]]:
