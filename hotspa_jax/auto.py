@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,11 +42,12 @@ def job_network(config: Config, model: Architecture, devices: Sequence[jax.Devic
 
     @functools.cache
     def node(platform: str, kind: str, gpus: int) -> Node:
-        if kinds is None:
-            return as_profiled(resized(machine_for(platform, kind), gpus), config, model)
-        name = gpu_name(platform, kind).lower()
-        named = [node for node in kinds if node.gpu.name.lower() == name]
-        named = named or [node for node in kinds if node.gpu.name.lower() in kind.lower()]
+        name = gpu_name(platform, kind)
+        if kinds is None:  # a GPU that is not listed keeps its name, which its profile has
+            like = resized(machine_for(platform, kind), gpus)
+            return as_profiled(dataclasses.replace(like, gpu=dataclasses.replace(like.gpu, name=name)), config, model)
+        named = [node for node in kinds if node.gpu.name.lower() == name.lower()]
+        named = named or [node for node in kinds if re.search(rf"\b{re.escape(node.gpu.name)}\b", kind, re.I)]
         if not named:
             raise InputError(f"planner.cluster: {config.planner.cluster} has no nodes with this job's GPU, {kind}")
         return as_profiled(resized(min(named, key=lambda node: abs(node.gpus - gpus)), gpus), config, model)

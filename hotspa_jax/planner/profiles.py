@@ -54,10 +54,15 @@ class Profile:
         return Profile(self.source, [line for line in self.measurements if not name or line.model in (name, None)])
 
     def on(self, gpu: str) -> list[Measurement]:
-        if lines := [line for line in self.measurements if line.gpu.lower() == gpu.lower()]:
+        if lines := [line for line in self.measurements if _plain(line.gpu) == _plain(gpu)]:
             return lines
         others = ", ".join(sorted({repr(line.gpu) for line in self.measurements}))
         raise InputError(f"{self.source}: has no line for the cluster's GPU {gpu!r}, only for {others}")
+
+
+def _plain(gpu: str) -> str:
+    """`hotspa profile` calls a GPU that is not listed as CUDA does, by its maker too."""
+    return gpu.lower().removeprefix("nvidia ").removeprefix("tesla ").removeprefix("geforce ")
 
 
 def read_profile(path: Path) -> Profile:

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import logging
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -67,6 +68,28 @@ def test_a_kept_plan_is_dropped_for_another_job_and_refused_if_damaged(auto, cap
     (auto.config.output_dir / "plan.json").write_text("{")
     with pytest.raises(InputError, match="delete it to plan again"):
         auto.choose(compiling(auto, 1, []))
+
+
+def network(tmp_path, kind, **texts):
+    for key, text in texts.items():
+        (tmp_path / key).write_text(text)
+    job, device = cases.job(128), SimpleNamespace(platform="gpu", device_kind=kind)
+    planner = job.config.planner.model_copy(update={key: tmp_path / key for key in texts})
+    return job_network(job.config.model_copy(update={"planner": planner}), job.model, [device], (0,))
+
+
+def test_the_profile_of_a_gpu_that_is_not_listed_serves_it(tmp_path):
+    profile = "gpu,tp,layer_index,layer_kind,tokens,forward_seconds\n"
+    profile += "NVIDIA L40S,1,1,layer,1024,0.01\nNVIDIA L40S,1,1,layer,8192,0.09\n"
+    sizes = "memory: 48 GB, flops: 362 TFLOP/s, memory_bandwidth: 864 GB/s, within: 32 GB/s, between: 12.5 GB/s"
+    for cluster in {}, {"cluster": f"nodes: [{{gpu: L40S, gpus: 1, {sizes}}}]"}:
+        [gpu] = network(tmp_path, "NVIDIA L40S", profile=profile, **cluster).gpus
+        assert gpu.products < 0.5 * network(tmp_path, "NVIDIA L40S", **cluster).gpus[0].products
+
+
+def test_an_a100_does_not_pass_for_the_cluster_files_a10(tmp_path):
+    with pytest.raises(InputError, match="has no nodes with this job's GPU, NVIDIA A100-SXM4"):
+        network(tmp_path, "NVIDIA A100-SXM4-80GB", cluster="nodes: [{gpu: A10, gpus: 1}]")
 
 
 def test_a_measured_profile_plans_a_config_that_trains(tmp_path, monkeypatch):
