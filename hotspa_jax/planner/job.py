@@ -33,7 +33,7 @@ class Job:
     def of(cls, config: Config, model: Architecture, lengths: np.ndarray, mixture: Mixture | None = None) -> "Job":
         """The sample is shuffled even where training is not, since a file's start may be unlike the rest."""
         data = config.data.model_copy(update={"shuffle": True})
-        batches, sample = Batches(lengths, data, seed=config.seed, epochs=None, mixture=mixture), []
+        batches, sample = Batches(lengths, data, seed=config.seed, epochs=config.epochs, mixture=mixture), []
         with contextlib.closing(batches.stream(0, lambda batch: lengths[batch.numbers].astype(np.int64))) as stream:
             for batch in itertools.islice(stream, 32):
                 sample.append(batch)

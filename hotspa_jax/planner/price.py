@@ -34,18 +34,26 @@ class Offer(NamedTuple, Generic[P]):
     price: float
 
 
-def sweep(clusters: Iterable[Cluster], search_on: Callable[[Cluster], Search[P]], steps: int) -> list[Offer[P]]:
-    """An offer for each cluster that fits the job. Only one that could reach the front is searched in full."""
+def sweep(
+    clusters: Sequence[Cluster],
+    search_on: Callable[[Cluster], Search[P]],
+    steps: int,
+    watch: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
+) -> list[Offer[P]]:
+    """An offer for each cluster that fits the job. Only one that could reach the front is searched in full.
+
+    `watch` may show the progress of each of the two rounds.
+    """
 
     def offer(cluster: Cluster, plan: Any) -> Offer[P]:
         return Offer(cluster, plan, steps * plan.seconds, steps * plan.seconds * (price_of(plan.nodes) or 0) / 3600)
 
     searches, offers = [], []
-    for cluster in clusters:
+    for cluster in watch(clusters, "quick plans"):
         if plan := (search := search_on(cluster)).quick() or search.best():
             searches.append(search)
             offers.append(offer(cluster, plan))
-    for n, search in enumerate(searches):
+    for n, search in enumerate(watch(searches, "full searches")):
         # From this step time up, another offer is both faster and cheaper.
         own = offers[n]
         rate = own.price / own.seconds

@@ -23,6 +23,11 @@ def nothing_fits(job: Job, nodes: Sequence[Node], room: float) -> InputError:
 
     memory, remedies = job.memory(gpus), []
     peak, bucket = least(memory, longest)
+    smallest = min(nodes, key=lambda node: node.gpu.memory)
+    if larger := [node for node in nodes if node.gpu.memory > smallest.gpu.memory]:  # each GPU is charged alike
+        their_room = room * min(node.gpu.memory for node in larger) / smallest.gpu.memory
+        if least(job.memory(sum(node.gpus for node in larger)), longest)[0] <= their_room:
+            remedies.append(f"only the {' and '.join(dict.fromkeys(node.name for node in larger))} nodes")
     times = (n for n in (2**power for power in range(1, 14)) if n * gpus <= MOST_GPUS)
     if more := next((n for n in times if least(job.memory(n * gpus), longest)[0] <= room), None):
         remedies.append(f"{more * gpus:,} such GPUs")

@@ -1,6 +1,7 @@
 """The course of `hotspa plan`, whatever is being planned."""
 
 import csv
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,61 +46,63 @@ class Task(Protocol):
     def show(self, console: Console, search: Any, plan: Any) -> None: ...
     def candidates(self, search: Any) -> list[Row]: ...
     def document(self, plan: Any) -> tuple[str, dict[str, Any]]: ...
+    def advice(self, plan: Any, config: Path, hostfile: Path) -> str | None: ...
 
 
 def plan(task: Task, request: Request) -> dict[str, Any]:
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))
     priced = bool(request.sweep or request.deadline or request.budget)
     paths = _outputs(request.out, priced, task.inputs) if request.out else {}
-    searches: dict[str, Any] = {}
-
-    def search_on(cluster: Cluster) -> Any:
-        if describe(cluster) not in searches:
-            searches[describe(cluster)] = task.search_on(cluster)
-        return searches[describe(cluster)]
-
-    cluster, offers = task.cluster, []
     if priced:
-        for node in (node for node in cluster if node.price is None):
-            raise InputError(f"the cluster's {node.name} nodes need a price_per_hour, to weigh time against price")
-        waiting = Console(stderr=True)
-        clusters = track(rentals(cluster), "clusters", console=waiting, transient=True, disable=not waiting.is_terminal)
-        if not (offers := sweep(clusters, search_on, task.steps)):
-            raise task.nothing_fits()
-        console.print(f"The time-price front for {task.steps:,} steps, over {len(searches)} clusters; all predicted.")
-        console.print(table([_offer_row(task, offer) for offer in front(offers)], left=("cluster", "plan")))
-        cluster = choose(offers, request.deadline, request.budget).cluster
-    if (best := search_on(cluster).best()) is None:
+        offers, cluster, search = _rent(task, request, console)
+    else:
+        offers, cluster, search = [], task.cluster, task.search_on(task.cluster)
+    if (best := search.best()) is None:
         raise task.nothing_fits()
 
     seconds, rate = best.seconds * task.steps, price_of(best.nodes)
     price = None if rate is None else rate * seconds / 3600
     outlook = f"{best.seconds:.3g} s a step, and {show_duration(seconds)} for {task.steps:,} steps"
     outlook = f"Predicted on {describe(cluster)}: {outlook}" + ("." if price is None else f", at {price:,.2f}.")
-    task.show(console, search_on(cluster), best)
+    task.show(console, search, best)
     console.print(outlook, soft_wrap=True)
-    remark, document = task.document(best)
+    (remark, document), on_front = task.document(best), front(offers)
     if paths:
-        rows = task.candidates(search_on(cluster))
-        files = {"config": f"# {remark}\n# {outlook}\n{_yaml(document)}".encode(), "candidates": _csv(rows)}
-        files["hostfile"] = hostfile(best.nodes).encode()
+        files = {"config": f"# {remark}\n# {outlook}\n{_yaml(document)}".encode()}
+        files |= {"candidates": _csv(task.candidates(search)), "hostfile": hostfile(best.nodes).encode()}
         if priced:
             from hotspa_jax.planning.plot import draw_front
 
-            files["clusters"] = _csv([_offer_record(task, offer, front(offers)) for offer in offers])
+            files["clusters"] = _csv([_offer_record(task, offer, on_front) for offer in offers])
             files["front"] = draw_front(offers, cluster, request.deadline, request.budget)
         _write({paths[kind]: content for kind, content in files.items()})
         console.print(f"Wrote {', '.join(map(str, paths.values()))}.", soft_wrap=True)
-    return {
-        **{"step_seconds": best.seconds, "job_seconds": seconds, "price": price},
-        **{"nodes": [node.name for node in best.nodes], "trains_here": "buckets" in document},
-        **({"buckets": document["buckets"]} if "buckets" in document else document),
-        **(
-            {"front": [_offer_record(task, offer, []) | {"on_front": True} for offer in front(offers)]}
-            if priced
-            else {}
-        ),
-    }
+        if advice := task.advice(best, paths["config"], paths["hostfile"]):
+            console.print(advice, soft_wrap=True)
+
+    summary = {"step_seconds": best.seconds, "job_seconds": seconds, "price": price}
+    summary |= {"nodes": [node.name for node in best.nodes], "trains_here": "buckets" in document}
+    summary |= {"buckets": document["buckets"]} if "buckets" in document else document
+    return summary | ({"front": [_offer_record(task, offer, on_front) for offer in on_front]} if priced else {})
+
+
+def _rent(task: Task, request: Request, console: Console) -> tuple[list[Offer[Any]], Cluster, Any]:
+    """Shows the front. Returns every offer, and the chosen cluster with its search."""
+    if unpriced := [node.name for node in task.cluster if node.price is None]:
+        raise InputError(f"the cluster's {unpriced[0]} nodes need a price_per_hour, to weigh time against price")
+    clusters, searches, waiting = rentals(task.cluster), {}, Console(stderr=True)
+
+    def search_on(cluster: Cluster) -> Any:
+        searches[describe(cluster)] = task.search_on(cluster)
+        return searches[describe(cluster)]
+
+    watch = functools.partial(track, console=waiting, transient=True, disable=not waiting.is_terminal)
+    if not (offers := sweep(clusters, search_on, task.steps, watch)):
+        raise task.nothing_fits()
+    console.print(f"The time-price front for {task.steps:,} steps, over {len(clusters)} clusters; all predicted.")
+    console.print(table([_offer_row(task, offer) for offer in front(offers)], left=("cluster", "plan")))
+    chosen = choose(offers, request.deadline, request.budget).cluster
+    return offers, chosen, searches[describe(chosen)]
 
 
 def table(rows: Sequence[Row], left: Sequence[str] = ()) -> Table:

@@ -84,6 +84,9 @@ class StackTask:
         layers = {"layers_per_stage": list(plan.partition.layers), "micro_batches_by_replica": plan.micro_batches}
         return REMARK, {**plan.costs.degrees._asdict(), **layers, "nodes": [node.name for node in plan.nodes]}
 
+    def advice(self, plan: StackPlan, config: Path, hostfile: Path) -> None:
+        """The plan is for another trainer."""
+
     def _plan_all(self, search: StackSearch) -> tuple[list[StackPlan], list[Any]]:
         """The best plan, then the other candidates' balanced ones by their time; and the candidates that do not fit."""
         best = search.best()

@@ -1,6 +1,9 @@
 """Planning a config that trains here."""
 
+import collections
 import functools
+import math
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from hotspa_jax.config import Config
+from hotspa_jax.config import Config, overridden
 from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.data.mixture import Mixture
@@ -22,18 +25,24 @@ from hotspa_jax.planner.shortfall import nothing_fits
 from hotspa_jax.planning.command import Request, Row, table
 
 ALL_ORDERS = 6  # each order of the nodes is a search of its own
+MOST_CPU_DEVICES = 256  # that a config takes
 
 
 class TrainingTask:
     def __init__(self, values: dict[str, Any], request: Request) -> None:
-        self._values: dict[str, Any] = {"buckets": "auto"} | values
-        config = Config.parse(self._values, request.config)
+        # The config's own buckets are replaced, so they need not reach its `data.max_len`.
+        self._values, config = values, Config.parse(values | {"buckets": "auto"}, request.config)
+        own = Config.parse({"buckets": "auto"} | overridden(values, {"data.max_len": None}), request.config)
+        if config.epochs and request.lengths:
+            raise InputError("epochs: --lengths may be a sample, so it cannot count steps; set epochs=null steps=N")
         given = {name: path for name in ("cluster", "profile") if (path := getattr(request, name))}
         planner = config.planner.model_copy(update=given)
         if planner.cluster is None:
             raise InputError("--cluster FILE is required, unless the config has planner.cluster")
         cluster, self._model = read_cluster(planner.cluster), resolve_architecture(config.model)
-        self._config = config = config.model_copy(update={"planner": planner}).for_context(self._model.context)
+        longest = own.max_len if own.buckets else self._model.context
+        self._config = config = config.model_copy(update={"planner": planner}).for_context(longest)
+        self._own = own.buckets if longest >= config.max_len else ()
         self.cluster: Cluster = {as_profiled(node, config, self._model): count for node, count in cluster.items()}
         self._lengths = request.lengths
         self.inputs: Sequence[Path | None] = Path(request.config), planner.cluster, planner.profile, request.lengths
@@ -52,11 +61,8 @@ class TrainingTask:
     @functools.cached_property
     def steps(self) -> int:
         config, (lengths, mixture) = self._config, self._data
-        if config.epochs and self._lengths:
-            raise InputError(
-                "epochs: --lengths may be a sample, so it cannot tell their steps; set epochs=null steps=N"
-            )
-        return config.steps or Batches(lengths, config.data, seed=0, epochs=config.epochs, mixture=mixture).count()
+        batches = Batches(lengths, config.data, seed=config.seed, epochs=config.epochs, mixture=mixture)
+        return config.steps or batches.count()
 
     def search_on(self, cluster: Cluster) -> Search:
         return Search(self._job, orders(cluster, ALL_ORDERS))
@@ -84,6 +90,11 @@ class TrainingTask:
         console.print(table(rows, left=("plan", "buckets", "nodes")))
         console.print(f"The best plan's seconds, and its memory on a GPU, of {_size(search.room, search)} to fill:")
         console.print(table(_parts(plan, search), left=("part",)))
+        if len(kinds := collections.Counter(plan.nodes)) > 1:
+            del kinds[slowest := min(kinds, key=lambda node: node.gpu.flops * node.gpu.products)]
+            if (rest := self.search_on(kinds).quick()) and rest.seconds < plan.seconds:
+                hint = f"Without its {slowest.name} nodes the cluster is faster: {rest.seconds:.3g} s a step or less."
+                console.print(hint, "--sweep weighs every part of it.", soft_wrap=True)
 
     def candidates(self, search: Search) -> list[Row]:
         def row(nodes: str, buckets: Sequence[Bucket], seconds: float, how: str) -> Row:
@@ -105,11 +116,26 @@ class TrainingTask:
     def document(self, plan: Plan) -> tuple[str, dict[str, Any]]:
         values = {key: value for key, value in self._values.items() if key != "buckets"}
         values["data"] = values["data"] | {"max_len": self._config.max_len}
+        if self._config.cpu_devices:
+            values["cpu_devices"] = self._cpu_devices(plan)
         return "Written by hotspa plan.", values | {"buckets": [settings_of(bucket) for bucket in plan.buckets]}
+
+    def advice(self, plan: Plan, config: Path, hostfile: Path) -> str:
+        command = ["train"] if len(plan.nodes) == 1 else ["launch", "--hostfile", str(hostfile)]
+        if self._config.cpu_devices:
+            processes = sum(node.gpus for node in plan.nodes) // self._cpu_devices(plan)
+            command = ["train"] if processes == 1 else ["launch", "--processes", str(processes)]
+        where = " on CPUs, until you take out cpu_devices" if self._config.cpu_devices else ""
+        return f"Train it{where}: {shlex.join(['hotspa', *command, '--config', str(config)])}"
+
+    def _cpu_devices(self, plan: Plan) -> int:
+        """The config's, if whole processes of them make the plan's devices."""
+        given, devices = self._config.cpu_devices or 1, sum(node.gpus for node in plan.nodes)
+        return devices if devices % given and devices <= MOST_CPU_DEVICES else math.gcd(given, devices)
 
     def _own_buckets(self, search: Search) -> tuple[Bucket, ...]:
         try:
-            return resolve_buckets(self._config.buckets, search.memory.devices, self._model)
+            return resolve_buckets(self._own, search.memory.devices, self._model)
         except InputError:  # they are for another count of GPUs
             return ()
 

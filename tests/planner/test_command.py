@@ -68,6 +68,50 @@ def test_the_winner_is_a_config_with_its_hostfile_and_candidates(plan):
     assert {row["by"] for row in candidates} == {"simulation", "estimate"} and "static" in result["shown"]
 
 
+ONE_NODE = "nodes: [{gpu: A100, gpus: 2}]"
+
+
+@pytest.mark.parametrize(("given", "planned", "compared"), [("256", 256, False), ("null", 128, True), ("64", 64, True)])
+def test_the_configs_own_buckets_give_only_the_default_of_max_len(plan, given, planned, compared):
+    Path("cluster.yaml").write_text(ONE_NODE)
+    result = plan(*OF_TRAINING, "buckets=[{max_len: 128}]", f"data.max_len={given}", "data.batch_documents=8")
+    assert result["buckets"][-1]["max_len"] == planned and ("config's" in result["shown"]) == compared
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "written", "command"),
+    [
+        (1, "null", None, "Train it: hotspa train"),
+        (2, "null", None, "Train it: hotspa launch --hostfile 'my plan-hostfile'"),
+        (2, "2", 2, "cpu_devices: hotspa launch --processes 2"),
+        (3, "8", 6, "cpu_devices: hotspa train"),
+    ],
+)
+def test_it_says_how_to_train_the_plan_on_its_count_of_devices(plan, count, given, written, command):
+    Path("cluster.yaml").write_text(ONE_NODE.replace("2", f"2, count: {count}"))
+    small = "data={max_len: 16, batch_documents: 8}", "model.num_hidden_layers=1"
+    shown = plan(*OF_TRAINING, *small, f"cpu_devices={given}", "--out", "my plan.yaml")["shown"]
+    assert f"{command} --config 'my plan.yaml'" in shown and load_config("my plan.yaml").cpu_devices == written
+
+
+def test_nodes_that_only_hold_the_others_back_are_named(plan):
+    small = *OF_TRAINING, "data={max_len: 128, batch_documents: 16}"
+    Path("cluster.yaml").write_text("nodes: [{gpu: H100, gpus: 1}, {gpu: A10, gpus: 1, between: 1 Gbit/s}]")
+    assert "Without its A10 nodes the cluster is faster" in plan(*small)["shown"]
+    Path("cluster.yaml").write_text("nodes: [{gpu: H100, gpus: 1}, {gpu: A100, gpus: 1}]")
+    assert "Without" not in plan(*small, "data.batch_documents=1024")["shown"]
+    Path("cluster.yaml").write_text("nodes: [{gpu: H100, gpus: 1}, {gpu: A10, gpus: 1, memory: 1 GB}]")
+    assert "it would fit with only the H100 nodes, or" in plan(*small, status=2)
+
+
+def test_epochs_of_fewer_documents_than_a_batch_cost_only_those(plan):
+    Path("cluster.yaml").write_text("nodes: [{gpu: A100, gpus: 1}]")
+    Path("text.jsonl").write_text((json.dumps({"input_ids": [1] * 128}) + "\n") * 64)
+    config = "--config", "train.yaml", "data={files: [text.jsonl], tokenizer: bytes, max_len: 128}"
+    epoch = plan(*config, "data.batch_documents=1024", "steps=null", "epochs=1")
+    assert epoch["job_seconds"] == pytest.approx(plan(*config, "data.batch_documents=64", "steps=1")["job_seconds"])
+
+
 def test_a_stacks_plan_is_marked_for_other_trainers(plan):
     result = plan(*OF_STACK, "--out", "plan.yaml")
     assert not result["trains_here"] and sum(result["layers_per_stage"]) == 6
