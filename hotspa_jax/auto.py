@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import os
@@ -69,8 +70,9 @@ class Auto:
     def choose(self, compile_peak: Callable[[Buckets], int]) -> None:
         """The last buckets given to `compile_peak`, which returns their bytes on a device, are the choice."""
         pool = min(peers.exchange(self._pool()).values())
+        runs = itertools.groupby(f"{node.gpus} {node.gpu.name}" for node in self.network.nodes)
         made_for = {
-            "nodes": [[node.gpu.name, node.gpus] for node in self.network.nodes],
+            "cluster": " + ".join(f"{len(list(run))} x {node}" for node, run in runs),
             "model": self.model.model_dump(mode="json"),
             **self.config.model_dump(mode="json", include={"precision", "dispatch", "planner"}),
             "data": self.config.data.model_dump(include={"max_len", "batch_documents", "batch_tokens"}),

@@ -12,6 +12,7 @@ from hotspa_jax.cli import main
 from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.strategy import resolve_buckets
+from hotspa_jax.planner.network import Network
 from hotspa_jax.planner.profiles import read_profile
 from hotspa_jax.planner.search import Search
 from hotspa_jax.run.display import RunConsole
@@ -65,6 +66,8 @@ def test_a_kept_plan_is_dropped_for_another_job_and_refused_if_damaged(auto, cap
     with caplog.at_level(logging.WARNING):
         other.choose(compiling(auto, 1, []))
     assert 'planning again, because precision was "bf16" and is now "fp16"' in caplog.text
+    dataclasses.replace(other, network=Network.of(auto.network.nodes[0], (0, 1))).choose(compiling(auto, 1, []))
+    assert 'because cluster was "1 x 2 CPU" and is now "2 x 1 CPU"' in caplog.text
     (auto.config.output_dir / "plan.json").write_text("{")
     with pytest.raises(InputError, match="delete it to plan again"):
         auto.choose(compiling(auto, 1, []))
