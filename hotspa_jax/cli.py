@@ -1,7 +1,7 @@
 """The `hotspa` command."""
 
 import argparse
-import importlib.util
+import importlib
 import logging
 import signal
 import sys
@@ -54,8 +54,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hotspa", description="Hot-switch training of language models in JAX.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"hotspa_jax.commands.{name}"):
-            continue
         module = importlib.import_module(f"hotspa_jax.commands.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.declare(command)
