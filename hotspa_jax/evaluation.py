@@ -37,11 +37,10 @@ class HeldOut:
     ) -> None:
         if documents is None and not config.eval.files:
             raise InputError("eval.files: is required; list the held-out files, as in eval.files=held-out.jsonl")
-        self._data = config.data.model_copy(update={"files": config.eval.files, "shuffle": False})
+        self._data = config.data.model_copy(update={"shuffle": False})
         self._dispatch = config.dispatch
         with peers.together():
-            held_out = config.model_copy(update={"data": self._data})
-            self.corpus = corpus_for(held_out, vocab_size, console, documents, key="eval.files")
+            self.corpus = corpus_for(config, vocab_size, console, documents, held_out=True)
         peers.require_same({"the digest of the held-out data": self.corpus.digest})
         if documents is None:
             _warn_of_overlap(config)
@@ -85,6 +84,8 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
     config, model = with_overrides(run.config, overrides, f"the config of {run.folder}"), run.architecture
     for key, before, now in peers.differences(run.config.model, config.model):
         raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
+    if not config.buckets:
+        raise InputError("buckets: auto is for a run's start; leave it out, and the run's own buckets serve")
     peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision"}))
     configure_backend(config.cpu_devices)
     devices, hosts = job_devices(config.cpu_devices)

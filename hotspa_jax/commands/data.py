@@ -19,8 +19,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     console = RunConsole()
     model = resolve_architecture(config.model)
-    corpus = corpus_for(config.for_context(model.context), model.vocab_size, console)
+    config = config.for_context(model.context)
+    corpus = corpus_for(config, model.vocab_size, console)
+    held_out = corpus_for(config, model.vocab_size, console, held_out=True) if config.eval.files else None
     console.print(corpus.summary)
+    if held_out:
+        console.print(f"held out {held_out.summary}")
     if corpus.parts:
         console.print(mixture_table(corpus))
     console.print(length_table(corpus, [bucket.max_len for bucket in config.buckets]))

@@ -87,11 +87,11 @@ class Corpus:
 
 
 def corpus_for(
-    config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None, key: str = "data.files"
+    config: Config, vocab_size: int, console: Console, documents: Iterable[Any] | None = None, held_out: bool = False
 ) -> Corpus:
-    """A run's corpus, with the defaults that depend on the rest of its config. Messages call the files `key`."""
+    """A run's training or held-out corpus, with the defaults that depend on the rest of its config."""
     return open_corpus(
-        config.data,
+        config.data.model_copy(update={"files": config.eval.files}) if held_out else config.data,
         tokenizer=tokenizer_name(config),
         vocab_size=vocab_size,
         max_len=config.max_len,
@@ -99,7 +99,7 @@ def corpus_for(
         console=console,
         documents=documents,
         written=written_by(config),
-        key=key,
+        key="eval.files" if held_out else "data.files",
     )
 
 

@@ -79,7 +79,7 @@ class Encoder:
             total += size
         if not group:
             cause = f"all {self.empty:,} records are empty" if self.empty else "none were given"
-            raise InputError(f"{self._key}: there are no documents to train on: {cause}")
+            raise InputError(f"{self._key}: there are no documents: {cause}")
         yield group
 
     def _hashed(self, block: Block) -> Block:

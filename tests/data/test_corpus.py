@@ -47,7 +47,7 @@ def test_read_gives_int32_in_the_order_asked(path, corpus_of):
 def test_empty_records_are_counted_also_from_the_cache(write, corpus_of):
     path = write("a.jsonl", [{"text": ""}, {"text": "a"}, {"input_ids": []}])
     assert {corpus_of(path).summary for _ in range(2)} == {"1 document, 3 tokens; 2 empty records left out"}
-    with pytest.raises(InputError, match="no documents to train on: all 2 records are empty"):
+    with pytest.raises(InputError, match="no documents: all 2 records are empty"):
         corpus_of(write("b.jsonl", [{"text": ""}] * 2))
 
 
@@ -78,7 +78,7 @@ def test_own_documents_take_the_place_of_files(tmp_path, corpus_of, tokens_of):
     ("documents", "message"),
     [
         (None, "data.files: is required"),
-        ([], "no documents to train on"),
+        ([], "no documents"),
         ("one text", "documents should be an iterable of documents"),
         (["a", None], r"documents\[1\]: .* got null"),
         (["a", b"bytes"], r"documents\[1\]: .* got b'bytes'"),
@@ -92,9 +92,7 @@ def test_bad_own_documents_are_named(corpus_of, documents, message):
 
 
 def test_messages_name_the_key_that_lists_the_files(tmp_path, console):
-    data = {"files": "gone.jsonl", "batch_documents": 1}
-    config = Config.parse(
-        {"output_dir": tmp_path, "steps": 1, "model": {}, "data": data, "buckets": [{"max_len": 8}]}, ""
-    )
+    data = {"data": {"batch_documents": 1}, "eval": {"files": "gone.jsonl"}}
+    config = Config.parse({"output_dir": tmp_path, "steps": 1, "model": {}, **data, "buckets": [{"max_len": 8}]}, "")
     with pytest.raises(InputError, match=r"^eval.files: gone.jsonl does not exist"):
-        corpus_for(config, 256, console, key="eval.files")
+        corpus_for(config, 256, console, held_out=True)

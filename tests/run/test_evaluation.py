@@ -70,6 +70,7 @@ def test_a_run_is_evaluated_on_fewer_devices_than_its_strategies_need(fresh, hel
         ([], "eval.files: is required"),
         (["eval.files=nowhere.jsonl"], "eval.files: "),
         (["eval.files={path: a.jsonl, weight: 2}"], "eval.files: takes no weights"),
+        (["eval.files=a.jsonl", "buckets=auto"], "buckets: auto is for a run's start"),
         (["eval.every=0"], "eval.every: should be greater than 0"),
         (["model.hidden_size=16"], "model.hidden_size: is 8 in the checkpoint"),
     ],
@@ -86,3 +87,13 @@ def test_bad_held_out_data_is_refused_before_training(fresh, held_out, ids, mess
     held_out.write_text(json.dumps({"input_ids": ids}))
     with pytest.raises(InputError, match=message):
         Trainer(tiny.config(fresh, {"eval.files": [held_out]}))
+
+
+def test_hotspa_data_prepares_and_checks_the_held_out_files(fresh, held_out, capsys):
+    arguments = ["data", *tiny.arguments(fresh, {"eval.files": str(held_out)})[2:]]
+    assert cli.main(arguments) == 0
+    assert "held out 7 documents, 52 tokens" in capsys.readouterr().out
+    Trainer(tiny.config(fresh, {"eval.files": held_out}))
+    assert "Tokenizing" not in capsys.readouterr().out
+    held_out.write_text("{}")
+    assert cli.main(arguments) == 2 and "held-out.jsonl, line 1" in capsys.readouterr().err
