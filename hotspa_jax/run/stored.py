@@ -50,6 +50,16 @@ class StoredRun:
             hint = "" if name else "; that was the run's tokenizer, and --tokenizer says where it is now"
             raise InputError(f"{error}{hint}") from None
         if files.tokenizer and files.tokenizer.end < self.architecture.vocab_size:
+            if (
+                not (name or self.config.data.tokenizer)
+                and files.name == "bytes"
+                and self.architecture.vocab_size > 256
+            ):
+                log.warning(
+                    "the run names no tokenizer, so bytes is taken, which has 256 of the model's %d ids; "
+                    "if it was trained on input_ids, name theirs with --tokenizer",
+                    self.architecture.vocab_size,
+                )
             return files
         if name:
             raise InputError(f"--tokenizer: {name} has no tokenizer for the model's {self.architecture.vocab_size} ids")

@@ -60,3 +60,9 @@ def test_a_run_without_a_checkpoint_says_so(folder):
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(InputError, match="has no checkpoint yet"):
         StoredRun(folder)
+
+
+def test_a_default_tokenizer_that_may_not_be_the_datas_gets_a_warning(trained, caplog):
+    run = StoredRun(trained[0])
+    assert run.tokenizer("bytes").name == "bytes" and not caplog.text
+    assert run.tokenizer().name == "bytes" and "has 256 of the model's 257 ids" in caplog.text
