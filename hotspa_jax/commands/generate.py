@@ -6,10 +6,11 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hotspa_jax.commands.arguments import up_to
 from hotspa_jax.errors import InputError
+from hotspa_jax.run.output import say
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
@@ -44,18 +45,29 @@ def run(arguments: argparse.Namespace) -> None:
     stored = StoredRun(arguments.run_dir)
     writer = Writer(stored, stored.tokenizer(arguments.tokenizer), sampler, arguments.max_tokens)
     try:
-        for text in (
-            writer.chat(_questions(arguments.prompt)) if arguments.chat else [writer.complete(arguments.prompt)]
-        ):
-            _show(text)
+        if arguments.chat:
+            _chat(writer.chat(), arguments.prompt)
+        else:
+            _show(writer.complete(arguments.prompt))
     except BrokenPipeError:  # the reader has enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _questions(first: str | None) -> Iterator[str]:
+def _chat(answer: Callable[[str], Iterator[str]], first: str | None) -> None:
+    typed = sys.stdin.isatty() and sys.stdout.isatty()
+    for question in _questions(first, typed):
+        try:
+            _show(answer(question))
+        except InputError as error:
+            if not typed:  # in a pipe, the later answers would be taken for other questions'
+                raise
+            say(f"error: {error}")
+
+
+def _questions(first: str | None, typed: bool) -> Iterator[str]:
     if first:
         yield first
-    if typed := sys.stdin.isatty() and sys.stdout.isatty():
+    if typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing)
         print("Ctrl-D ends the chat.")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -34,20 +34,27 @@ class Writer:
         ids = self._tokenizer.prompt(_checked(prompt)).tolist()
         return self._tokenizer.stream(self._tokens(ids, self._files.stop_ids), ids)
 
-    def chat(self, questions: Iterable[str]) -> Iterator[Iterator[str]]:
-        """An answer to each question. The oldest turns are forgotten when the context has no room for an answer."""
-        template, messages = ChatTemplate(self._files) if self._files.chat_template else _Oig(self._files), []
+    def chat(self) -> Callable[[str], Iterator[str]]:
+        """A function that answers the next question. One that it refuses leaves the chat as it was."""
+        template = ChatTemplate(self._files) if self._files.chat_template else _Oig(self._files)
+        history: list[dict[str, str]] = []
         room = self._context - min(self._limit, self._context // 2)
         _ = self._generator  # the wait comes before the first question
-        for question in questions:
-            messages.append({"role": "user", "content": _checked(question)})
+
+        def answer(question: str) -> Iterator[str]:
+            messages = [*history, {"role": "user", "content": _checked(question)}]
             while len(ids := template.prompt(messages).tolist()) > room and len(messages) > 1:
-                log.warning("the chat has filled the model's context of %d; forgetting its oldest turn", self._context)
                 del messages[:2]
-            answer = self._tokenizer.stream(self._tokens(ids, template.stop_ids))
-            shown, kept = itertools.tee(template.one_turn(answer) if isinstance(template, _Oig) else answer)
-            yield shown
-            messages.append({"role": "assistant", "content": "".join(kept)})
+            pieces = self._tokenizer.stream(self._tokens(ids, template.stop_ids))
+            for _ in range((len(history) + 1 - len(messages)) // 2):
+                log.warning("the chat has filled the model's context of %d; forgetting its oldest turn", self._context)
+            text = ""
+            for piece in template.one_turn(pieces) if isinstance(template, _Oig) else pieces:
+                text += piece
+                yield piece
+            history[:] = [*messages, {"role": "assistant", "content": text}]
+
+        return answer
 
     def _tokens(self, prompt: list[int], stops: frozenset[int]) -> Iterator[int]:
         if not prompt:

@@ -82,6 +82,20 @@ def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, m
     assert caplog.text.count("forgetting its oldest turn") == 2
 
 
+def test_a_typed_chat_outlives_a_question_that_is_too_long(trained, capsys, monkeypatch):
+    def chat(lines, typed):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        for stream in sys.stdin, sys.stdout:
+            monkeypatch.setattr(stream, "isatty", lambda: typed)
+        status = main(["generate", str(trained[0]), "--chat", "--max-tokens", "4", "--tokenizer", "bytes"])
+        shown, errors = capsys.readouterr()
+        return status, shown.replace("> ", ""), errors
+
+    lines, refusal = ["hi", "x" * 99, "why"], "error: the prompt has 118 tokens, but the model's context is 96\n"
+    assert chat(lines, typed=True) == (0, chat(lines[::2], typed=True)[1], refusal)
+    assert chat(lines, typed=False)[::2] == (2, refusal)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
