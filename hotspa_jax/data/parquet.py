@@ -16,21 +16,32 @@ def read_parquet(file: io.BufferedReader, text_key: str) -> Rows:
     done = 0
     try:
         table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-        names = table.schema_arrow.names
+        schema = table.schema_arrow
+        names = schema.names
         columns = [name for name in names if name in (text_key, *KEYS)]
+        if twice := [name for name in columns if names.count(name) > 1]:
+            raise BadPart(0, f"the table has more than one column {twice[0]!r}")
         if not {text_key, "input_ids", "messages"} & {*columns} and not {"prompt", "completion"} <= {*columns}:
             raise BadPart(0, f"the table has {lacking(text_key, names, 'columns')}")
+        nested = [name for name in columns if name != "input_ids" and pa.types.is_nested(schema.field(name).type)]
         for group in range(table.num_row_groups):
             _refuse_by_size(table.metadata.row_group(group), columns, done)
             for batch in table.iter_batches(_ROWS, [group], columns, use_threads=False):
                 for fields in _rows(batch, done):
                     done += 1
-                    yield nth_record(done), fields
+                    yield nth_record(done), fields | {key: _as_written(fields[key]) for key in nested}
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = str(error).strip().splitlines()[0]
         raise BadPart(nth_record(done and done + 1), f"cut off, damaged or not Parquet: {cause!r}") from None
     if not done:
         raise BadPart(0, "the table has no rows")
+
+
+def _as_written(value: Any) -> Any:
+    """A table gives each object all the keys that any has, as nulls: a tool call would gain the others' arguments."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _refuse_by_size(group: Any, columns: list[str], done: int) -> None:

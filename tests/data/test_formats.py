@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotspa_jax.data.json_files import read_json
+from hotspa_jax.data.parquet import read_parquet
 from hotspa_jax.data.records import MAX_RECORD_BYTES, BadPart
 from hotspa_jax.errors import InputError
 
@@ -157,3 +158,16 @@ def test_a_huge_record_in_a_table_is_refused(write, corpus_of, monkeypatch, rows
     path = write("a.parquet", parquet({"text": ["a"] * (rows - 1) + ["a" * 2000]}))
     with pytest.raises(InputError, match=f"a.parquet, record {rows}: the record is past the limit"):
         corpus_of(path)
+
+
+def test_a_tool_call_in_a_table_gains_no_other_calls_arguments():
+    records = [
+        {"messages": [{"role": "assistant", "tool_calls": [{"arguments": call}]}], "tools": [{"parameters": call}]}
+        for call in ({"city": "Oslo"}, {"days": [1, None]})
+    ]
+    assert [fields for _, fields in read_parquet(io.BytesIO(parquet(records)), "text")] == records
+
+
+def test_a_table_with_two_columns_of_text_is_refused():
+    with pytest.raises(BadPart, match="more than one column 'text'"):
+        list(read_parquet(io.BytesIO(parquet(pa.table([["a"], ["b"]], ["text", "text"]))), "text"))
