@@ -68,10 +68,11 @@ def test_a_prompt_is_continued_greedily_or_by_seed(trained, capsys):
     assert first == again != other
 
 
-def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, monkeypatch, caplog):
+def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, monkeypatch):
     folder, model = trained
     monkeypatch.setattr(sys, "stdin", io.StringIO("\nwhy\n" + "x" * 60))
-    shown = generate(capsys, folder, "--chat", "--prompt", "hi", "--max-tokens", "4")
+    assert main(["generate", str(folder), "--chat", "--prompt", "hi", "--max-tokens", "4"]) == 0
+    shown, warnings = capsys.readouterr()
 
     def turn(text):
         return [*f"user: {text}".encode(), 255, *b"assistant: "]
@@ -79,7 +80,7 @@ def test_a_chat_remembers_its_turns_until_the_context_is_full(trained, capsys, m
     first = greedy(model, [254, *turn("hi")], 4)
     second = greedy(model, [254, *turn("hi"), *first.encode(), 255, *turn("why")], 4)
     assert shown == f"{first}\n{second}\n{greedy(model, [254, *turn('x' * 60)], 4)}\n"
-    assert caplog.text.count("forgetting its oldest turn") == 2
+    assert warnings.count("forgetting its oldest turn") == 2
 
 
 def test_a_typed_chat_outlives_a_question_that_is_too_long(trained, capsys, monkeypatch):
