@@ -62,7 +62,7 @@ def content_of(fields: Mapping[str, Any], text_key: str, vocab_size: int) -> Con
     """From the first of the known keys that has a value. A table that mixes kinds has null in the others."""
     if fields.get("input_ids") is not None:
         return _ids(fields["input_ids"], vocab_size)
-    if (text := fields.get(text_key)) is not None:
+    if (text := fields.get(text_key)) is not None and not (type(text) is str and not text and fields.get("messages")):
         if type(text) is str and text.isascii() and len(text) <= MAX_RECORD_BYTES:  # the common case, quickly
             return text
         if type(text) is list and text and isinstance(text[0], Mapping):
@@ -96,6 +96,8 @@ def checked_messages(messages: Any, key: str) -> list[dict[str, Any]]:
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(_text(part["text"], f"{key}[{index}].content") for part in content)
         role = _text(fields.get("role"), f"{key}[{index}].role")
+        if role != "assistant" and role.strip().lower() == "assistant":  # it would go untrained, unseen
+            raise BadRecord(f"{key}[{index}].role is {show(role)}; an answer's is spelled 'assistant'")
         checked.append(fields | {"role": role, "content": _text(content, f"{key}[{index}].content")})
     return checked
 

@@ -207,3 +207,14 @@ def test_a_prompt_for_generation_and_where_its_answer_stops(folder, write):
     assert ChatTemplate(TokenizerFiles("bytes")).prompt(turns("é")).tolist() == [
         *(254, *"user: é".encode(), 255, *b"assistant: ")
     ]
+
+
+def test_an_empty_text_does_not_hide_a_chat(write, corpus_of):
+    assert corpus_of(write("a.jsonl", [CHAT | {"text": ""}])).digest == corpus_of(write("b.jsonl", [CHAT])).digest
+
+
+@pytest.mark.parametrize("role", ["Assistant", "assistant "])
+def test_a_misspelled_answer_among_others_is_not_left_untrained(write, corpus_of, role):
+    path = write("a.jsonl", [{"messages": [*turns("Q", "yes", "R"), {"role": role, "content": "no"}]}])
+    with pytest.raises(InputError, match=rf"line 1: messages\[3\].role is '{role}'"):
+        corpus_of(path)
