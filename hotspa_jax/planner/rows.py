@@ -1,5 +1,6 @@
 """What one bucket's rows cost each stage of each replica."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +16,8 @@ class RowCosts:
     def __init__(self, layers: Layers, replicas: Sequence[Replicas], tokens: int) -> None:
         self.layers, self.replicas, self.tokens = layers, replicas, tokens
         most = float(layers.shape.pairs(np.array(tokens)))
-        cells = dict.fromkeys(cell for kind in replicas for cell in kind.cells)
-        ends = {cell: (layers.layer(cell, tokens, 0), layers.layer(cell, tokens, most)) for cell in cells}
-        empty, full = np.moveaxis(np.array([[ends[cell] for cell in kind.cells] for kind in replicas]), 2, 0)
+        ends = [[_empty_and_full(layers, cell, tokens, most) for cell in kind.cells] for kind in replicas]
+        empty, full = np.moveaxis(np.array(ends), 2, 0)
         # Of one layer, [kinds of replica, stages, 2]: forward and backward.
         self._fixed, self._pair = empty, (full - empty) / most
         self._ends = np.zeros((2, *empty.shape))
@@ -67,6 +67,11 @@ class RowCosts:
         cell = self.replicas[0].cells[0]
         silent, whole = (self.layers.layer(own, self.tokens, pairs).sum() for own in (Cell(cell.gpus), cell))
         return float(1 - silent / whole)
+
+
+@functools.lru_cache(maxsize=2**15)  # stages, interleavings and orders of the nodes have most cells in common
+def _empty_and_full(layers: Layers, cell: Cell, tokens: int, pairs: float) -> np.ndarray:
+    return np.array([layers.layer(cell, tokens, 0), layers.layer(cell, tokens, pairs)])
 
 
 def cut(layers: np.ndarray, interleave: int) -> np.ndarray:

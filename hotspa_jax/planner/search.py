@@ -23,7 +23,8 @@ from hotspa_jax.planner.rows import cut
 MOST_BUCKETS = 4
 WORTH_A_BUCKET = 1.01  # each bucket is one more program to compile, so it must gain this much
 SPARE = 0.97  # of the pool, since the memory is predicted
-FINALISTS = 8  # for each count of buckets
+FINALISTS = 8  # for each count of buckets; fewer where the sample is so large that they would pass DISPATCHED
+DISPATCHED = 2**17  # documents
 DOUBT = 1.04  # an estimate this far behind the best prediction may still be the better plan
 HOPELESS = 1.15  # a cluster whose quick plan is this far from the front is not searched further
 
@@ -71,6 +72,10 @@ class Candidate(NamedTuple):
     chain: Chain
 
 
+def _seconds(candidate: Candidate) -> float:
+    return candidate.chain.seconds
+
+
 class Search:
     """Over these orders of one cluster's nodes. `room` is the memory of a GPU that a plan may fill."""
 
@@ -84,24 +89,32 @@ class Search:
 
     @functools.cached_property
     def candidates(self) -> list[Candidate]:
-        """By their estimates, the fastest first."""
-        return self._estimate(row_sizes(self.job.config.max_len), MOST_BUCKETS)
+        """By their estimates, the fastest first. Of several orders, only the most promising gets every size of row."""
+        rough = self._rough if len(self.orders) > 1 else []
+        nodes = rough[0].nodes if rough else self.orders[0]
+        found = self._estimate(nodes, row_sizes(self.job.config.max_len), MOST_BUCKETS)
+        return sorted(found + [other for other in rough if other.nodes != nodes], key=_seconds)
+
+    @functools.cached_property
+    def _rough(self) -> list[Candidate]:
+        """Of at most two buckets, with rows of a power of two."""
+        longest = self.job.config.max_len
+        sizes = [size for size in row_sizes(longest) if size == longest or size.bit_count() == 1]
+        return sorted((found for nodes in self.orders for found in self._estimate(nodes, sizes, 2)), key=_seconds)
 
     def options(self, nodes: Nodes, sizes: Sequence[int]) -> list[Option]:
         return find_options(self._pricing(nodes), self.memory, self.room, sizes)
 
     def quick(self) -> Plan | None:
-        """A good plan of at most two buckets."""
-        longest = self.job.config.max_len
-        sizes = [size for size in row_sizes(longest) if size == longest or size.bit_count() == 1]
-        return next((self.finish(nodes, chain.parts) for nodes, chain in self._estimate(sizes, 2)), None)
+        return next((self.finish(nodes, chain.parts) for nodes, chain in self._rough), None)
 
     def best(self, below: float = np.inf) -> Plan | None:
         """The fastest plan, unless those so far are far from taking less than `below`."""
         if not self._plans or self.ranked()[0].seconds < HOPELESS * below:
+            finalists = np.clip(DISPATCHED // sum(map(len, self.job.batches)), 1, FINALISTS)
             for count in range(1, MOST_BUCKETS + 1):
                 places = [n for n, candidate in enumerate(self.candidates) if len(candidate.chain.parts) == count]
-                for place in places[:FINALISTS]:
+                for place in places[:finalists]:
                     nodes, chain = self.candidates[place]
                     if count == 1 or chain.seconds * WORTH_A_BUCKET**count < DOUBT * self.ranked()[0].merit:
                         self.finish(nodes, chain.parts)
@@ -129,14 +142,12 @@ class Search:
                 self._plans[key] = self.plan(nodes, buckets)
         return min((self._plans[nodes, *buckets] for buckets in tries), key=lambda plan: plan.seconds)
 
-    def _estimate(self, sizes: Sequence[int], most_buckets: int) -> list[Candidate]:
-        config, found = self.job.config, []
-        for nodes in self.orders:
-            options = self.options(nodes, sizes)
-            if any(option.bucket.max_len >= config.max_len for option in options):
-                pouring = Pouring(self._pricing(nodes), self.job.batches, fills_gaps=config.dispatch == "by_cost")
-                found += [Candidate(nodes, c) for c in pouring.best_chains(options, config.max_len, most_buckets)]
-        return sorted(found, key=lambda candidate: candidate.chain.seconds)
+    def _estimate(self, nodes: Nodes, sizes: Sequence[int], most_buckets: int) -> list[Candidate]:
+        config, options = self.job.config, self.options(nodes, sizes)
+        if not any(option.bucket.max_len >= config.max_len for option in options):
+            return []
+        pouring = Pouring(self._pricing(nodes), self.job.batches, fills_gaps=config.dispatch == "by_cost")
+        return [Candidate(nodes, chain) for chain in pouring.best_chains(options, config.max_len, most_buckets)]
 
     def _fit(self, pricing: Pricing, part: Part, placement: Placement) -> Bucket:
         bucket = part.bucket

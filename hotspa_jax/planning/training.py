@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import shlex
 from collections.abc import Iterable, Sequence
@@ -143,10 +144,15 @@ class TrainingTask:
 def chain_text(buckets: Iterable[Bucket]) -> str:
     def text(settings: dict[str, Any]) -> str:
         bound = settings.pop("max_len")
-        shown = {key: " ".join(map(str, x)) if isinstance(x, list) else x for key, x in settings.items()}
+        shown = {key: _listed(x) if isinstance(x, list) else x for key, x in settings.items()}
         return f"to {bound}: " + ", ".join(f"{key} {value}" for key, value in shown.items())
 
     return " | ".join(text(settings_of(bucket)) for bucket in buckets)
+
+
+def _listed(values: Sequence[float]) -> str:
+    runs = [(value, len(list(run))) for value, run in itertools.groupby(values)]
+    return " ".join(f"{value:g} (x{count})" if count > 2 else " ".join([f"{value:g}"] * count) for value, count in runs)
 
 
 def _parts(plan: Plan, search: Search) -> list[Row]:
