@@ -29,7 +29,7 @@ def calibrate(node: Node, profile: Profile, shape: Shape, precision: str) -> Nod
             raise InputError(f"{profile.source}: each line needs tokens, and a layer_kind of {', '.join(KINDS)}")
         if line.precision not in (precision, None):
             raise InputError(f"{profile.source}: was measured in {line.precision}, but the config has {precision}")
-    if len({line.tokens for line in lines if line.layer_kind == "layer" and line.forward_seconds}) < 2:
+    if len({line.tokens for line in lines if line.layer_kind == "layer"}) < 2:
         raise InputError(f"{profile.source}: needs a layer timed at two values of tokens on {node.gpu.name}")
     measured = np.array([sum(line.seconds) for line in lines])
     # An error counts by its share of the whole model's time on that row, so a small embedding decides little.

@@ -32,7 +32,7 @@ def shape_of(model: Architecture) -> Shape:
         vocab=model.vocab_size,
         tied=model.tie_word_embeddings,
         window=model.sliding_window,
-        blocks=1 if getattr(model, "use_parallel_residual", False) else 2,
+        norm_inputs=1 if getattr(model, "use_parallel_residual", False) else 2,
         adapters=sum(math.prod(weight.shape[1:]) for name, weight in stacked.items() if name.endswith(FACTORS)),
     )
 

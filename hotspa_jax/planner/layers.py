@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     vocab: int
     tied: bool = False
     window: int | None = None
-    blocks: int = 2  # gathers of the tokens in a layer's forward pass: 1 where attention and MLP run side by side
+    norm_inputs: int = 2  # that a layer keeps: 1 where attention and the MLP run side by side
     adapters: int = 0  # LoRA weights in a layer; with any, no other weight is trained
 
     def values(self, tp: int = 1) -> tuple[float, float]:
@@ -97,7 +97,7 @@ class Layers:
         streamed = np.array([moved + size * matrices, (2.5 + redone / matrices) * moved + size * matrices])
         streamed[1] += (2 * size + 8) * trained * self.recipe.sums_apart
 
-        tensor = 2 * shape.blocks * cell.tp.seconds(own * shape.hidden * size)
+        tensor = 4 * cell.tp.seconds(own * shape.hidden * size)  # a gather and a scatter, in attention and the MLP
         seconds = tensor * np.array([1, self.recipe.collectives]) + self._sharding(cell, matrices, trained)
         if self.cp > 1:
             gathered = self.context_traffic * tokens * shape.head_size * size * self.cp / (self.cp - 1)

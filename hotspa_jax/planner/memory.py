@@ -46,7 +46,7 @@ class MemoryModel:
 
         attention, mlp = shape.values(tp)
         own, rows = shape.hidden / tp, capacity(bucket, self.data)
-        selective = shape.blocks * own + attention
+        selective = shape.norm_inputs * own + attention
         values = {"full": own, "selective": selective, "none": selective + mlp - shape.mlp / tp}[strategy.remat]
         slots = timetable(strategy.pp, len(chunks), min(rows, 4 * strategy.pp)).slots
         kept = slots * -(-layers // len(chunks)) * tokens * values * size + rows * 12 * bucket.row_tokens

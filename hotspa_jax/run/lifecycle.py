@@ -59,8 +59,7 @@ class Run:
             sizes = self._file_sizes() if reads_files and peers.count() > 1 else None
         peers.require_same({"model": self._architecture, "the size of data.files": sizes})
         self._take()
-        tokens = self._folder / "tokens"
-        before = {*tokens.glob("*"), *self._folder.glob(tokens.name)}
+        before = self._token_files()
         try:
             with peers.together():
                 if not (self._folder / MARKER).exists():
@@ -71,7 +70,7 @@ class Run:
             yield self.stored.record if self.stored else None
         except BaseException as error:
             if self.stored and self._leads and isinstance(error, InputError):
-                for path in {*tokens.glob("*"), *self._folder.glob(tokens.name)} - before:
+                for path in self._token_files() - before:
                     _remove(path)
             self._let_go()
             if isinstance(error, InputError):  # all have it, and the first to exit would end the clearing up
@@ -220,6 +219,9 @@ class Run:
         if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
             Path(self._cache).mkdir(parents=True, exist_ok=True)
             compiles.remove_torn_entries(self._cache)
+
+    def _token_files(self) -> set[Path]:
+        return {path for pattern in ("tokens", "tokens/*", "tokens/*/index-*") for path in self._folder.glob(pattern)}
 
     def _file_sizes(self) -> list[int]:
         sources, _ = find_sources(self.config.data.files, cache_dir_of(self.config), written_by(self.config))

@@ -55,7 +55,9 @@ def supervised(script, processes):
     supervisor = f"""
 import sys
 from hotspa_jax import cli
-sys.exit(cli.run(lambda: cli.supervise([cli.local_site({processes})], ["-c", {script!r}])))
+from hotspa_jax.launch.sites import local_site
+from hotspa_jax.launch.supervisor import supervise
+sys.exit(cli.run(lambda: supervise([local_site({processes})], ["-c", {script!r}])))
 """
     return sys.executable, "-c", supervisor
 

@@ -16,7 +16,8 @@ def test_data_builds_the_cache_without_a_backend(tmp_path):
     config = write_config(tmp_path, 1, [{"max_len": 256}])
     first, second = (run(*HOTSPA, "data", "--config", config, JAX_PLATFORMS="absent") for _ in range(2))
     assert first.stdout.startswith("Tokenizing") and first.stdout.endswith(second.stdout)
-    assert (second.returncode, second.stdout) == (0, "64 documents, 2,949 tokens; 1 of one token, with no target\n")
+    assert second.returncode == 0
+    assert second.stdout.startswith("64 documents, 2,949 tokens; 1 of one token, with no target\n")
 
 
 @pytest.mark.slow

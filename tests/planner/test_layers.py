@@ -62,7 +62,7 @@ def test_memory_traffic_follows_the_recipe():
 def test_collectives():
     gather = 1000 + 10 * 8 * 2
     assert seconds(INSTANT, links={"tp": WIRE}, tp=2) == [4 * gather, 6 * gather]
-    assert seconds(INSTANT, SHAPE._replace(blocks=1), links={"tp": WIRE}, tp=2) == [2 * gather, 3 * gather]
+    assert seconds(INSTANT, SHAPE._replace(norm_inputs=1), links={"tp": WIRE}, tp=2) == [4 * gather, 6 * gather]
     assert seconds(INSTANT, links={"fsdp": WIRE}) == [1000 + 2 * 576, 2000 + 6 * 576]
 
 
