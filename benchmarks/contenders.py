@@ -53,7 +53,8 @@ class Ours:
         self.update, self.dispatch = build_update(OPTIMIZER, 1, self.hot), dispatch
         self.update.compile()
         self.hot.compile()
-        self.peak_bytes = find_peaks(self.hot, self.update).overall
+        self.peaks = find_peaks(self.hot, self.update)
+        self.peak_bytes = self.peaks.overall
 
     def start(self, weights: dict[str, np.ndarray]) -> None:
         home = self.update.shardings.weights

@@ -24,6 +24,7 @@ from hotspa_jax.planner.machines import POOL
 from hotspa_jax.planner.prediction import predict
 from hotspa_jax.planner.profiles import write_profile
 from hotspa_jax.profiler import measure
+from hotspa_jax.step.memory import Peaks
 
 LONG = {"max_len": CONTEXT, "tp": 2, "cp": 2, "remat": "selective"}
 PIPED = {"max_len": CONTEXT, "tp": 2, "pp": 2, "remat": "full"}
@@ -52,13 +53,13 @@ def compare(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     corpus = corpus_for(config, MODEL.vocab_size, Console(), [document for batch in batches for document in batch])
     plans, ours, tried = dict(PLANS), {}, []
 
-    def compile_peak(buckets: tuple[BucketConfig, ...]) -> int:
+    def compile_peaks(buckets: tuple[BucketConfig, ...]) -> Peaks:
         plans["auto"] = [bucket.model_dump(exclude_unset=True) for bucket in buckets]
         ours["auto"] = Ours(plans["auto"], network=network)
         tried.append({"buckets": plans["auto"], "peak_bytes": ours["auto"].peak_bytes})
-        return ours["auto"].peak_bytes
+        return ours["auto"].peaks
 
-    Auto(config, MODEL, corpus, network, jax.devices()).choose(compile_peak)
+    Auto(config, MODEL, corpus, network, jax.devices()).choose(compile_peaks)
     ours |= {name: Ours(buckets, network=network) for name, buckets in PLANS.items()}
     warm_up(ours)
     batches = batches[: options.repeats]

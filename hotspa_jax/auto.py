@@ -17,22 +17,25 @@ import jax
 from hotspa_jax.config import BucketConfig, Config
 from hotspa_jax.data.corpus import Corpus
 from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Architecture
 from hotspa_jax.planner.cluster import read_cluster
 from hotspa_jax.planner.job import Job, as_profiled
 from hotspa_jax.planner.machines import POOL, Node, gpu_name, machine_for, resized
 from hotspa_jax.planner.network import Network
-from hotspa_jax.planner.search import SPARE, Search, settings_of
+from hotspa_jax.planner.search import Search, settings_of
 from hotspa_jax.planner.shortfall import nothing_fits
 from hotspa_jax.planner.units import show_bytes
 from hotspa_jax.reshard.transfers import Hosts
 from hotspa_jax.run import peers
 from hotspa_jax.run.folder import FORMAT, check_format
 from hotspa_jax.run.observe import memory_pool
+from hotspa_jax.step.memory import Peaks
 
 log = logging.getLogger("hotspa_jax")
 KEPT = "plan.json"
-TRIES = 5
+TRIES = 6
+NEAR_MISS = 1.1
 
 Buckets = tuple[BucketConfig, ...]
 
@@ -67,8 +70,8 @@ class Auto:
     network: Network
     devices: Sequence[jax.Device]
 
-    def choose(self, compile_peak: Callable[[Buckets], int]) -> None:
-        """The last buckets given to `compile_peak`, which returns their bytes on a device, are the choice."""
+    def choose(self, compile_peaks: Callable[[Buckets], Peaks]) -> None:
+        """The last buckets given to `compile_peaks` are the choice."""
         pool = min(peers.exchange(self._pool()).values())
         runs = itertools.groupby(f"{node.gpus} {node.gpu.name}" for node in self.network.nodes)
         made_for = {
@@ -78,16 +81,21 @@ class Auto:
             "data": self.config.data.model_dump(include={"max_len", "batch_documents", "batch_tokens"}),
             "digest": self.corpus.digest,
         }
-        room = SPARE * pool
-        plan = _from_process_0(lambda: self._kept(made_for) or self._search(room))
-        for _ in range(TRIES):
+        room, too_large = pool, list[Bucket]()  # no margin, since the plan is compiled before it is trusted
+        plan = _from_process_0(lambda: self._kept(made_for) or self._search(room, too_large))
+        for tries in range(TRIES):
             buckets = tuple(BucketConfig.parse(bucket, str(self._path), ("buckets",)) for bucket in plan["buckets"])
-            if (peak := max(peers.exchange(compile_peak(buckets)).values())) <= pool:
+            peaks = compile_peaks(buckets)
+            if (peak := max(peers.exchange(peaks.overall).values())) <= pool:
                 _from_process_0(functools.partial(self._keep, {"format": FORMAT, "made_for": made_for} | plan))
                 return
             log.warning("a plan compiled to %s, over the %s at hand; planning again", *map(show_bytes, (peak, pool)))
-            room = min(room, plan["predicted_bytes"]) * min(pool / peak, 0.99)
-            plan = _from_process_0(functools.partial(self._search, room))
+            over = [bucket for bucket, own in peaks.buckets.items() if own > pool]
+            if over and peak < NEAR_MISS * pool and tries < TRIES // 2:
+                too_large += over
+            else:  # the predictions are off as a whole
+                room = min(room, plan["predicted_bytes"]) * min(pool / peak, 0.99)
+            plan = _from_process_0(functools.partial(self._search, room, too_large))
         raise RunError(f"buckets: auto made {TRIES} plans, and each compiled to more than fits; give the buckets")
 
     @property
@@ -101,9 +109,9 @@ class Auto:
         offered = memory_pool(self.devices) or POOL * shared
         return min(offered, described) if self.config.planner.cluster else offered
 
-    def _search(self, room: float) -> dict[str, Any]:
+    def _search(self, room: float, too_large: Sequence[Bucket]) -> dict[str, Any]:
         job = Job.of(self.config, self.model, self.corpus.lengths, self.corpus.mixture)
-        if (plan := Search(job, [self.network.nodes], room).best()) is None:
+        if (plan := Search(job, [self.network.nodes], room, too_large).best()) is None:
             raise nothing_fits(job, self.network.nodes, room)
         return {
             "buckets": [settings_of(bucket) for bucket in plan.buckets],

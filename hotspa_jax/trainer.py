@@ -36,7 +36,7 @@ from hotspa_jax.run.resume import count_steps
 from hotspa_jax.run.stop import stop_requests
 from hotspa_jax.step.feed import Work, prepare
 from hotspa_jax.step.hot import DTYPES, HotStep
-from hotspa_jax.step.memory import find_peaks, refuse_what_cannot_fit
+from hotspa_jax.step.memory import Peaks, find_peaks, refuse_what_cannot_fit
 from hotspa_jax.step.optimizer import build_update
 from hotspa_jax.step.scaling import LossScale
 from hotspa_jax.step.update import TrainState
@@ -220,13 +220,13 @@ class Trainer:
         self._update = build_update(self.config.optimizer, self.steps, self._hot, self._optimizer)
         self._compiled = False
 
-    def _try(self, buckets: tuple[BucketConfig, ...]) -> int:
-        """Take up the planner's buckets, and return their compiled peak of memory."""
+    def _try(self, buckets: tuple[BucketConfig, ...]) -> Peaks:
+        """Take up the planner's buckets, and return their compiled peaks of memory."""
         self.config = self._run.config = self.config.model_copy(update={"buckets": buckets})
         self._plan(resolve_buckets(buckets, len(self._devices), self._architecture))
         self._compile()
         self._compiled = True
-        return find_peaks(self._hot, self._update).overall
+        return find_peaks(self._hot, self._update)
 
     def _open_stream(self) -> None:
         hot, policy = self._hot, self.config.dispatch

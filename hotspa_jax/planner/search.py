@@ -72,14 +72,26 @@ class Candidate(NamedTuple):
     chain: Chain
 
 
+def _is_as_large(bucket: Bucket, other: Bucket) -> bool:
+    alike = all(getattr(bucket.strategy, key) == getattr(other.strategy, key) for key in (*DEGREES, "remat"))
+    return alike and bucket.row_tokens >= other.row_tokens
+
+
 def _seconds(candidate: Candidate) -> float:
     return candidate.chain.seconds
 
 
 class Search:
-    """Over these orders of one cluster's nodes. `room` is the memory of a GPU that a plan may fill."""
+    """Over these orders of one cluster's nodes.
 
-    def __init__(self, job: Job, orders: Sequence[Nodes], room: float | None = None) -> None:
+    `room` is the memory of a GPU that a plan may fill. Buckets known to be `too_large` for it, whatever their
+    predictions, rule out their degrees and recompute with rows that long.
+    """
+
+    def __init__(
+        self, job: Job, orders: Sequence[Nodes], room: float | None = None, too_large: Sequence[Bucket] = ()
+    ) -> None:
+        self._too_large = too_large
         self.job, self.orders, self.memory = job, orders, job.memory(sum(node.gpus for node in orders[0]))
         self.room = room or SPARE * POOL * min(node.gpu.memory for node in orders[0])
         self.predicted: set[int] = set()  # places among the candidates
@@ -103,7 +115,8 @@ class Search:
         return sorted((found for nodes in self.orders for found in self._estimate(nodes, sizes, 2)), key=_seconds)
 
     def options(self, nodes: Nodes, sizes: Sequence[int]) -> list[Option]:
-        return find_options(self._pricing(nodes), self.memory, self.room, sizes)
+        options = find_options(self._pricing(nodes), self.memory, self.room, sizes)
+        return [o for o in options if not any(_is_as_large(o.bucket, other) for other in self._too_large)]
 
     def quick(self) -> Plan | None:
         return next((self.finish(nodes, chain.parts) for nodes, chain in self._rough), None)

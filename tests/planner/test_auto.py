@@ -16,6 +16,7 @@ from hotspa_jax.planner.network import Network
 from hotspa_jax.planner.profiles import read_profile
 from hotspa_jax.planner.search import Search
 from hotspa_jax.run.display import RunConsole
+from hotspa_jax.step.memory import Peaks
 from tests import oracle
 from tests.planner import cases
 from tests.run import tiny
@@ -47,8 +48,9 @@ def auto(tmp_path):
 def compiling(auto, factor, peaks):
     def compile_peak(buckets):
         memory = cases.job(8192, num_hidden_layers=4).memory(2)
-        peaks.append(factor * max(memory.of(bucket).peak for bucket in resolve_buckets(buckets, 2, auto.model)))
-        return peaks[-1]
+        sizes = {bucket: factor * memory.of(bucket).peak for bucket in resolve_buckets(buckets, 2, auto.model)}
+        peaks.append(max(sizes.values()))
+        return Peaks(0, sizes, 0, 0)
 
     return compile_peak
 
@@ -58,6 +60,18 @@ def test_a_plan_that_compiles_too_large_gives_way_to_a_leaner_one(auto, caplog):
     assert peaks[0] > 0.9 * 9 * 2**30 >= peaks[-1] and "planning again" in caplog.text
     kept = json.loads((auto.config.output_dir / "plan.json").read_text())
     assert 1.5 * kept["predicted_bytes"] == pytest.approx(peaks[-1])
+
+
+def test_a_near_miss_rules_out_only_the_bucket_that_missed(auto, monkeypatch):
+    pool, tried, rooms, search = 0.9 * 9 * 2**30, [], [], Auto._search
+    monkeypatch.setattr(Auto, "_search", lambda self, room, known: rooms.append(room) or search(self, room, known))
+
+    def compile_peaks(buckets):
+        tried.append(resolve_buckets(buckets, 2, auto.model))
+        return Peaks(0, {bucket: pool * (1.02 if bucket == tried[0][-1] else 0.5) for bucket in tried[-1]}, 0, 0)
+
+    auto.choose(compile_peaks)
+    assert len(tried) == 2 and tried[1][-1].strategy != tried[0][-1].strategy and rooms == [pool, pool]
 
 
 def test_a_kept_plan_is_dropped_for_another_job_and_refused_if_damaged(auto, caplog):
