@@ -51,7 +51,6 @@ def main() -> None:
     parser.add_argument("--lengths", type=Path, help="a document's token count on each line (default: Wikipedia's)")
     sizes = np.minimum(lengths.draw(BATCHES * 512, 0, parser.parse_args().lengths), CONFIG.max_len)
     results = {policy: measure(policy, list(CONFIG.buckets), sizes) for policy in POLICIES}
-    results["by_cost with a 1K bucket"] = measure("by_cost", [*CONFIG.buckets, BucketConfig(max_len=1024)], sizes)
     for name, result in results.items():
         print(f"{name}: " + ", ".join(f"{key} {value:.3f}" for key, value in result.items()))
     print(json.dumps(results))

@@ -106,7 +106,7 @@ def test_a_typed_chat_outlives_a_question_that_is_too_long(trained, capsys, monk
     ],
 )
 def test_a_bad_prompt_is_refused(trained, capsys, arguments, message):
-    assert generate(capsys, trained[0], *arguments) == (2, f"error: {message}\n")
+    assert generate(capsys, trained[0], "--tokenizer", "bytes", *arguments) == (2, f"error: {message}\n")
 
 
 def test_a_chat_without_a_template_is_written_as_in_oig(trained, capsys, monkeypatch):
