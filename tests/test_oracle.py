@@ -74,4 +74,6 @@ def test_twelve_devices_with_uneven_stages(tmp_path):
 )
 @pytest.mark.parametrize("case", [oracle.CASE, oracle.NEOX], ids=lambda case: case.name)
 def test_other_chains(tmp_path, buckets, case):
+    if case == oracle.NEOX:  # it has only 4 heads
+        buckets = [bucket | {"tp": 4, "cp": 2} if bucket.get("tp") == 8 else bucket for bucket in buckets]
     oracle.assert_matches(train(tmp_path, 8, buckets, case=case)[1], case=case)
