@@ -50,9 +50,14 @@ class Dimensions(Protocol):
     def kv_heads(self) -> int: ...
 
 
-def split_bounds(count: int, parts: int) -> np.ndarray:
+def split_bounds(count: int | np.ndarray, parts: int) -> np.ndarray:
     """[parts + 1] bounds of nearly equal parts. A multiple of `parts` has these among its own, so they nest."""
     return -(-count * np.arange(parts + 1) // parts)
+
+
+def cut(layers: np.ndarray, interleave: int) -> np.ndarray:
+    """[interleave, stages]: each stage's layers in chunks."""
+    return np.diff(split_bounds(layers[:, None], interleave)).T
 
 
 def tensor_degrees(model: Dimensions) -> list[int]:
@@ -148,4 +153,4 @@ def _chunks(bucket: BucketConfig, layers: int) -> Chunks:
 
 
 def _cut(stages: Sequence[int], interleave: int) -> Chunks:
-    return tuple(zip(*(np.diff(split_bounds(count, interleave)).tolist() for count in stages), strict=True))
+    return tuple(map(tuple, cut(np.array(stages), interleave).tolist()))

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hotspa_jax.meshes.placement import Placement, device_factors, placements
-from hotspa_jax.meshes.strategy import Bucket, Dimensions, Strategy, even_chunks, row_unit, tensor_degrees
+from hotspa_jax.meshes.strategy import Bucket, Dimensions, Strategy, cut, even_chunks, row_unit, tensor_degrees
 from hotspa_jax.planner.costs import Pricing, RowCost
+from hotspa_jax.planner.layers import RECIPES
 from hotspa_jax.planner.memory import MemoryModel
-from hotspa_jax.planner.rows import cut
 
 INTERLEAVES = (1, 2, 4)
-REMATS = ("none", "selective", "full")
 LONGEST_PACKED = 16384  # rows longer than every document gain nothing past this
 
 
@@ -57,7 +56,7 @@ def find_options(pricing: Pricing, memory: MemoryModel, room: float, sizes: Sequ
     """Each with the least recompute that fits it into `room` bytes."""
     options, factors = [], device_factors(pricing.network.hosts)
     for strategy in strategies(pricing.model, memory.devices, max(node.gpus for node in pricing.network.nodes)):
-        placement, remats = placements(factors, strategy)[0], list(REMATS)
+        placement, remats = placements(factors, strategy)[0], list(RECIPES)  # the least recompute first
         moving = _moving(pricing, placement)
         for bucket in buckets_of(strategy, sizes):
             while remats and memory.of(bucket := with_strategy(bucket, remat=remats[0])).peak > room:

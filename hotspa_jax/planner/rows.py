@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hotspa_jax.meshes.strategy import cut
 from hotspa_jax.planner.layers import Layers
 from hotspa_jax.planner.network import Cell, Replicas
 from hotspa_jax.planner.partition import Runs, all_runs
@@ -72,8 +73,3 @@ class RowCosts:
 @functools.lru_cache(maxsize=2**15)  # stages, interleavings and orders of the nodes have most cells in common
 def _empty_and_full(layers: Layers, cell: Cell, tokens: int, pairs: float) -> np.ndarray:
     return np.array([layers.layer(cell, tokens, 0), layers.layer(cell, tokens, pairs)])
-
-
-def cut(layers: np.ndarray, interleave: int) -> np.ndarray:
-    """[interleave, stages]: each stage's layers in chunks, as training cuts them."""
-    return np.diff(-(-layers * np.arange(interleave + 1)[:, None] // interleave), axis=0)

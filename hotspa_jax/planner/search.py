@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotspa_jax.meshes.placement import Placement
-from hotspa_jax.meshes.strategy import DEGREES, Bucket, even_chunks, row_unit
+from hotspa_jax.meshes.strategy import DEGREES, Bucket, cut, even_chunks, row_unit
 from hotspa_jax.planner.chains import Chain, Part, Pouring
 from hotspa_jax.planner.costs import Pricing
 from hotspa_jax.planner.job import Job
@@ -18,7 +18,6 @@ from hotspa_jax.planner.network import Network
 from hotspa_jax.planner.options import Option, find_options, row_sizes, with_strategy
 from hotspa_jax.planner.partition import best_shares
 from hotspa_jax.planner.prediction import Prediction, predict
-from hotspa_jax.planner.rows import cut
 
 MOST_BUCKETS = 4
 WORTH_A_BUCKET = 1.01  # each bucket is one more program to compile, so it must gain this much
