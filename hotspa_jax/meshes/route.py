@@ -150,9 +150,6 @@ class Costs:
         switches = map(self._switch, stops, stops[1:])
         return Traffic.sum([self._enter(home, stops[0]), *switches, self._reduce(stops[-1], home)])
 
-    def total(self, home: Placement, stops: Sequence[Placement]) -> int:
-        return self.traffic(home, stops).weighted
-
 
 _Path = tuple[tuple[int, Placement], ...]  # each stop as its strategy's number and its placement
 
