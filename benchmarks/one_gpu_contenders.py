@@ -111,7 +111,9 @@ def transformers(job: Job) -> Trained:
     losses = []
     seconds = []
     for batch in job.batches:
-        rows = torch.tensor(np.array([write_row(row, job.row_tokens) for row in pack(batch, job.row_tokens)])).long()
+        rows = torch.tensor(
+            np.array([write_row(row, job.row_tokens)[:3] for row in pack(batch, job.row_tokens)])
+        ).long()
         count = sum(len(ids) - 1 for ids in batch)
         start = time.perf_counter()
         total = torch.zeros((), device=device)

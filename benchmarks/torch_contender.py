@@ -213,4 +213,4 @@ def cost(row: Sequence[np.ndarray]) -> int:
 def micro_batch(row: Sequence[np.ndarray]) -> MicroBatch:
     """An empty one, which only takes part in the collectives, gets two tokens of padding."""
     bounds = [0, *itertools.accumulate(map(len, row))] if row else [0, 2]
-    return MicroBatch(*torch.tensor(np.array(write_row(row, bounds[-1]))).long(), torch.tensor(bounds))
+    return MicroBatch(*torch.tensor(np.array(write_row(row, bounds[-1])[:3])).long(), torch.tensor(bounds))

@@ -18,7 +18,7 @@ from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError
 from hotspa_jax.model.decoder import Weights
 from hotspa_jax.step.compiled import CompiledStep
-from hotspa_jax.step.feed import Work, prepare
+from hotspa_jax.step.feed import Work, prepare_scoring
 from hotspa_jax.step.forward import total_loss
 
 log = logging.getLogger("hotspa_jax")
@@ -54,7 +54,7 @@ class HeldOut:
     def score(self, step: CompiledStep, weights: Weights) -> dict[str, Any]:
         def feed(batch: Batch) -> Work:
             batch = Batch(self._numbers[batch.numbers], batch.end)
-            return prepare(batch, self.corpus, self._dispatch, step.spec)
+            return prepare_scoring(batch, self.corpus, self._dispatch, step.spec)
 
         batches = Batches(self.corpus.lengths[self._numbers], self._data, seed=0, epochs=1)
         total = 0.0

@@ -132,19 +132,28 @@ class Numbering:
 
 
 def write_row(
-    documents: Sequence[np.ndarray], row_tokens: int, trained: Sequence[np.ndarray | None] | None = None
+    documents: Sequence[np.ndarray],
+    row_tokens: int,
+    trained: Sequence[np.ndarray | None] | None = None,
+    extras: Sequence[Mapping[str, np.ndarray]] = (),
 ) -> PackedRow:
-    """`trained` says of each document which tokens are targets, or None for all but the first."""
+    """`trained` says of each document which tokens are targets, or None for all but the first.
+
+    `extras` has for each document some named arrays, of one number or of one for each token but the first.
+    """
     tokens = np.zeros(row_tokens, np.int32)
     targets = np.full(row_tokens, NO_TARGET, np.int32)
     positions = np.zeros(row_tokens, np.int32)
+    laid = {name: np.zeros(row_tokens, values.dtype) for own in extras[:1] for name, values in own.items()}
     start = 0
-    for ids, mask in zip(documents, trained or [None] * len(documents), strict=True):
+    for number, (ids, mask) in enumerate(zip(documents, trained or [None] * len(documents), strict=True)):
         stop = start + len(ids)
         tokens[start:stop] = ids
         targets[start : stop - 1] = ids[1:]
         if mask is not None:
             targets[start : stop - 1][~mask[1:]] = NO_TARGET
         positions[start:stop] = np.arange(len(ids))
+        for name, field in laid.items():
+            field[start : stop - 1] = extras[number][name]
         start = stop
-    return PackedRow(tokens, targets, positions)
+    return PackedRow(tokens, targets, positions, laid)

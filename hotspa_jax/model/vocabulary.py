@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.strategy import split_bounds
-from hotspa_jax.model.packed import NO_TARGET
+from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
+from hotspa_jax.model.packed import NO_TARGET, PackedRow
 
 LOGITS_PER_CHUNK = 2**28  # 1 GiB of fp32; the loss is computed for one chunk of a row's tokens at a time
 
@@ -21,9 +22,10 @@ LOGITS_PER_CHUNK = 2**28  # 1 GiB of fp32; the loss is computed for one chunk of
 class VocabParallel:
     """One shard's range of token ids. A table is [vocab/tp, hidden], with padding after a short range."""
 
-    def __init__(self, size: int, tp: Group, logits: Callable[[Array], Array]) -> None:
+    def __init__(self, size: int, tp: Group, logits: Callable[[Array], Array], loss: TokenLoss = CROSS_ENTROPY) -> None:
         """`logits` gives them from the products with the head."""
         self._logits = logits
+        self._loss = loss
         bounds = jnp.asarray(split_bounds(size, tp.size), jnp.int32)
         self.tp = tp
         self.padded = size % tp.size != 0
@@ -43,49 +45,73 @@ class VocabParallel:
         dx = self.tp.all_gather(dx).astype(gradient.dtype)
         return gradient.at[self._local(tokens, gradient)].add(dx, mode="drop")
 
-    def loss(self, table: Array, x: Array, targets: Array) -> Array:
-        """x: [tokens/tp, hidden] -> the sum of the targets' losses"""
-        return lax.map(lambda chunk: self._score(table, *chunk)[0], self._chunks(table, x, targets)).sum()
+    def logprobs(self, table: Array, x: Array, row: PackedRow) -> Array:
+        """x: [tokens/tp, hidden] -> [tokens]: each target's log-probability, and 0 where there is none"""
+
+        def one_chunk(chunk: tuple[Array, PackedRow]) -> Array:
+            x, row = chunk
+            logits = self._tempered_logits(_products(x, table))
+            logprob, _ = self._log_softmax(logits, self._is_target(row.targets, table))
+            return jnp.where(row.targets != NO_TARGET, logprob, 0)
+
+        return lax.map(one_chunk, self._chunks(table, x, row)).ravel()[: len(row.targets)]
 
     def loss_and_backward(
-        self, table: Array, gradient: Array | None, x: Array, targets: Array, scale: Array | None = None
+        self, table: Array, gradient: Array | None, x: Array, row: PackedRow, scale: Array | None = None
     ) -> tuple[Array, Array, Any]:
         """Return the loss, dx, and `gradient` (if any) plus the table's. `scale` multiplies the gradients only."""
 
-        def one_chunk(gradient: Array | None, chunk: Any) -> tuple[Array | None, Any]:
-            x, targets = chunk
-            loss, dlogits = self._score(table, x, targets)
-            dlogits = (dlogits if scale is None else dlogits * scale).astype(x.dtype)
+        def one_chunk(gradient: Array | None, chunk: tuple[Array, PackedRow]) -> tuple[Array | None, Any]:
+            x, row = chunk
+            loss, d_products = self._loss_and_slope(table, x, row)
+            d_products = (d_products if scale is None else d_products * scale).astype(x.dtype)
             if gradient is not None:
-                gradient += jnp.einsum("tv,th->vh", dlogits, x, preferred_element_type=jnp.float32)
-            return gradient, (loss, dlogits @ table)
+                gradient += jnp.einsum("tv,th->vh", d_products, x, preferred_element_type=jnp.float32)
+            return gradient, (loss, d_products @ table)
 
-        gradient, (losses, dx) = lax.scan(one_chunk, gradient, self._chunks(table, x, targets))
-        return losses.sum(), self.tp.reduce_scatter(dx.reshape(-1, dx.shape[2])[: len(targets)]), gradient
+        gradient, (losses, dx) = lax.scan(one_chunk, gradient, self._chunks(table, x, row))
+        return losses.sum(), self.tp.reduce_scatter(dx.reshape(-1, dx.shape[2])[: len(row.targets)]), gradient
 
-    def _chunks(self, table: Array, x: Array, targets: Array) -> tuple[Array, Array]:
-        """Gather the tokens and cut them into equal chunks: [chunks, chunk, hidden] and [chunks, chunk]."""
-        chunks = -(-len(targets) * len(table) // LOGITS_PER_CHUNK)
-        spare = -len(targets) % chunks
+    def _chunks(self, table: Array, x: Array, row: PackedRow) -> tuple[Array, PackedRow]:
+        """Gather the tokens and cut them into equal chunks: [chunks, chunk, hidden], and a row of [chunks, chunk]."""
+        chunks = -(-len(row.targets) * len(table) // LOGITS_PER_CHUNK)
+        spare = -len(row.targets) % chunks
         x = jnp.pad(self.tp.all_gather(x), ((0, spare), (0, 0))).reshape(chunks, -1, x.shape[1])
-        return x, jnp.pad(targets, (0, spare), constant_values=NO_TARGET).reshape(chunks, -1)
+        padded = jax.tree.map(lambda field: jnp.pad(field, (0, spare)), row)
+        padded = padded._replace(targets=jnp.pad(row.targets, (0, spare), constant_values=NO_TARGET))
+        return x, jax.tree.map(lambda field: field.reshape(chunks, -1), padded)
 
-    def _score(self, table: Array, x: Array, targets: Array) -> tuple[Array, Array]:
-        products = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
-        logits, pullback = jax.vjp(self._logits, products)
-        loss, dlogits = self._cross_entropy(logits, self._local(targets, table), targets != NO_TARGET)
-        return loss, pullback(dlogits)[0]
+    def _loss_and_slope(self, table: Array, x: Array, row: PackedRow) -> tuple[Array, Array]:
+        """A chunk's summed loss, the same on every shard, and its gradient by the products: [chunk, vocab/tp]."""
+        logits, pullback = jax.vjp(self._tempered_logits, _products(x, table))
+        is_target = self._is_target(row.targets, table)
+        logprob, log_z = self._log_softmax(logits, is_target)
+        counted = row.targets != NO_TARGET
+        loss, by_logprob, by_log_z = self._loss.sum_and_slopes(logprob, log_z, row.extras, counted)
+        softmax = jnp.exp(logits - log_z[:, None])
+        d_logits = softmax * (by_log_z - by_logprob)[:, None] + is_target * by_logprob[:, None]
+        return loss, pullback(jnp.where(counted[:, None], d_logits, 0))[0]
 
-    def _cross_entropy(self, logits: Array, local_targets: Array, counted: Array) -> tuple[Array, Array]:
-        """logits: [chunk, vocab/tp] -> the summed loss, the same on every shard, and its gradient."""
-        column = jnp.arange(logits.shape[1])
+    def _tempered_logits(self, products: Array) -> Array:
+        logits = self._logits(products) / self._loss.temperature
         if self.padded:
-            logits = jnp.where(column < self.stop - self.start, logits, jnp.finfo(logits.dtype).min)
-        is_target = column == local_targets[:, None]
+            is_token = jnp.arange(logits.shape[1]) < self.stop - self.start
+            logits = jnp.where(is_token, logits, jnp.finfo(logits.dtype).min)
+        return logits
+
+    def _is_target(self, targets: Array, table: Array) -> Array:
+        """[chunk] -> [chunk, vocab/tp]"""
+        return jnp.arange(len(table)) == self._local(targets, table)[:, None]
+
+    def _log_softmax(self, logits: Array, is_target: Array) -> tuple[Array, Array]:
+        """Each [chunk, vocab/tp] -> the targets' log-probabilities, and the logarithms of the denominators."""
         top = logits.max(axis=1)
         own = jnp.stack([top, jnp.exp(logits - top[:, None]).sum(axis=1), (logits * is_target).sum(axis=1)])
         tops, sums, picked = self.tp.all_gather(own[None]).swapaxes(0, 1)  # each [tp, chunk]
         top = tops.max(axis=0)
-        log_total = top + jnp.log((sums * jnp.exp(tops - top)).sum(axis=0))
-        loss = jnp.where(counted, log_total - picked.sum(axis=0), 0).sum()
-        return loss, jnp.where(counted[:, None], jnp.exp(logits - log_total[:, None]) - is_target, 0)
+        log_z = top + jnp.log((sums * jnp.exp(tops - top)).sum(axis=0))
+        return picked.sum(axis=0) - log_z, log_z
+
+
+def _products(x: Array, table: Array) -> Array:
+    return jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)

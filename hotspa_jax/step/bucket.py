@@ -21,7 +21,8 @@ from hotspa_jax.meshes.placement import Axes, Placement, axis_names
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.context import ContextParallel, split_context
 from hotspa_jax.model.decoder import Architecture, Weights, weight_specs
-from hotspa_jax.model.packed import PackedRow
+from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
+from hotspa_jax.model.packed import PLACE, PackedRow
 from hotspa_jax.model.parallel import Parallel
 from hotspa_jax.reshard.buffers import abstract_buffers
 from hotspa_jax.reshard.transfers import Hosts
@@ -79,6 +80,7 @@ class BucketProgram:
     gloo_hosts: Hosts | None  # each device's host, where the devices are CPUs
     rows_per_call: int  # the full rows that a lane has room for; what it does take is a run-time value
     trains: bool = True  # or runs forward only, with an empty gradient
+    loss: TokenLoss = CROSS_ENTROPY
 
     @functools.cached_property
     def specs(self) -> Mapping[str, WeightSpec]:
@@ -100,13 +102,15 @@ class BucketProgram:
 
     @property
     def rows_like(self) -> MicroBatches:
-        def like(size: int) -> jax.ShapeDtypeStruct:
+        def like(size: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(self.mesh, self._by_lane)
-            return jax.ShapeDtypeStruct((self.bucket.strategy.lanes, size), np.int32, sharding=sharding)
+            return jax.ShapeDtypeStruct((self.bucket.strategy.lanes, size), dtype, sharding=sharding)
 
-        field = like(self.rows_per_call * self.bucket.row_tokens)
+        tokens = self.rows_per_call * self.bucket.row_tokens
+        ids = like(tokens)
+        extras = dict.fromkeys(self.loss.extras, like(tokens, np.float32)) if self.trains else {PLACE: ids}
         shapes = like(self.micro_batches_per_call)
-        return MicroBatches(PackedRow(tokens=field, targets=field, positions=field), shapes)
+        return MicroBatches(PackedRow(tokens=ids, targets=ids, positions=ids, extras=extras), shapes)
 
     @property
     def counts_like(self) -> jax.ShapeDtypeStruct:
@@ -128,7 +132,8 @@ class BucketProgram:
         start = 0
         for number, row in enumerate(rows):
             laid.shapes[number] = sizes.index(len(row.tokens))
-            for field, values in zip(laid.rows, row, strict=True):
+            room = laid.rows._replace(extras={name: laid.rows.extras[name] for name in row.extras})
+            for field, values in zip(jax.tree.leaves(room), jax.tree.leaves(row), strict=True):
                 field[start : start + len(values)] = values
             start += len(row.tokens)
         return laid
@@ -205,13 +210,19 @@ class BucketProgram:
     def residuals_like(self) -> list[jax.ShapeDtypeStruct]:
         """Room for what the forward passes of the rows in flight keep for their backward passes."""
         if not self.trains:
-            return []
+            return self.scores_like
 
         def residuals(weights: Weights, rows: MicroBatches) -> list[Array]:
             lane, stacks = self.lane(weights, rows, None)
             return stacks.zeros(residual_slots(lane), max(map(max, self.bucket.strategy.virtual_stages)))
 
         return self.buffers_made_by(residuals)
+
+    @property
+    def scores_like(self) -> list[jax.ShapeDtypeStruct]:
+        """Room for the places and the log-probabilities of each row's targets, as far as a context shard has them."""
+        shape = self.micro_batches_per_call, self.bucket.row_tokens // self.bucket.strategy.cp
+        return [abstract_buffers(shape, dtype, self.mesh) for dtype in (np.int32, np.float32)]
 
     def buffers_made_by(self, make: Callable[[Weights, MicroBatches], Any]) -> Any:
         """Describe the results of a function of one device's weights and rows."""
@@ -273,6 +284,7 @@ class BucketProgram:
                 weights=weights,
                 scales=scales or jax.tree.map(jnp.asarray, self.any_scales),
                 shape=shape,
+                loss=self.loss,
                 row_of=lambda n: jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, starts[n], shape.tokens), rows),
                 **settings,
             )

@@ -1,6 +1,5 @@
 """Every program that any batch can need, compiled ahead of the first step."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -17,7 +16,8 @@ from hotspa_jax.reshard.parted_switch import PartedSwitch, switch_for
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.step.bucket import Call
 from hotspa_jax.step.feed import warm_up_calls
-from hotspa_jax.step.spec import StepSpec
+from hotspa_jax.step.process_sum import ProcessSum
+from hotspa_jax.step.spec import Program, StepSpec
 from hotspa_jax.step.tallies import Tallies
 from hotspa_jax.step.walker import Walker
 
@@ -38,6 +38,8 @@ class CompiledStep:
         self.stacks: dict[Bucket, Compiled] = {}
         self.zeros: dict[Bucket, Callable[[], Any]] = {}
         self.residuals: dict[Bucket, Callable[[], Any]] = {}
+        self.scores: dict[Bucket, Callable[[], Any]] = {}  # and this an evaluation's
+        self.process_sum = ProcessSum(flat_mesh(spec.hardware.devices))
         self.tallies = Tallies(spec.model, flat_mesh(spec.hardware.devices))
         self._legs_taken: set[Hashable] = set()
         self._warmed: set[Runner] = set()
@@ -46,7 +48,7 @@ class CompiledStep:
         """Compile the buckets' programs and the switches that are not compiled yet."""
         spec = self.spec
         to_train = spec.programs if training and not self.training else {}
-        to_evaluate = spec.programs if evaluation and not self.evaluation else {}
+        to_evaluate = spec.scoring if evaluation and not self.evaluation else {}
         legs = spec.legs_from_home()
         if to_train:
             legs |= spec.onward_legs()
@@ -54,10 +56,7 @@ class CompiledStep:
         try:
             trained: dict[Bucket, Future[Any]] = {b: pool.submit(program.compile) for b, program in to_train.items()}
             edges = {bucket: pool.submit(edge.compile) for bucket, edge in spec.edges.items() if to_train}
-            evaluated: dict[Bucket, Future[Any]] = {
-                bucket: pool.submit(dataclasses.replace(program, trains=False).compile)
-                for bucket, program in to_evaluate.items()
-            }
+            evaluated: dict[Bucket, Future[Any]] = {b: pool.submit(own.compile) for b, own in to_evaluate.items()}
             switches = {
                 leg: pool.submit(switch_for, moves, spec.hardware.devices, spec.hardware.hosts, MIN_PART_BYTES)
                 for leg, moves in legs.items()
@@ -71,6 +70,10 @@ class CompiledStep:
             self.residuals[bucket] = program.compile_residuals()
         if to_train:
             self.tallies.compile()
+        for bucket, program in to_evaluate.items():
+            self.scores[bucket] = program.compile_residuals()
+        if to_evaluate:
+            self.process_sum.compile()
         for bucket, future in edges.items():
             self.stacks[bucket] = spec.edges[bucket].trace_stacks().lower().compile()
             self.edges[bucket] = future.result()
@@ -79,12 +82,12 @@ class CompiledStep:
         self.evaluation |= {bucket: future.result() for bucket, future in evaluated.items()}
         peers.exchange()  # another process may compile for longer than a first collective waits
 
-    def after_warm_up(self, bucket: Bucket, program: Runner, calls: Sequence[Call]) -> Sequence[Call]:
+    def after_warm_up(self, program: Program, runner: Runner, calls: Sequence[Call]) -> Sequence[Call]:
         """Put the bucket's warm-up, which adds nothing to any sum, before a program's first calls."""
-        if program in self._warmed or not calls:
+        if runner in self._warmed or not calls:
             return calls
-        self._warmed.add(program)
-        return [*warm_up_calls(self.spec.programs[bucket]), *calls]
+        self._warmed.add(runner)
+        return [*warm_up_calls(program), *calls]
 
     def barrier_if_first(self, leg: Hashable, pending: Any) -> None:
         """Wait for all processes before the first run of a switch, or of an edge round, on CPUs.

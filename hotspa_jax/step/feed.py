@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from hotspa_jax.data.corpus import Corpus
 from hotspa_jax.dispatch.assignment import Assignment, Dispatch, PlacedRow
 from hotspa_jax.dispatch.packing import write_row
 from hotspa_jax.dispatch.policies import POLICIES
-from hotspa_jax.model.packed import PackedRow
+from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.model.packed import PLACE, PackedRow
 from hotspa_jax.step.bucket import Call, Calls
 from hotspa_jax.step.spec import Program, StepSpec
+
+Extras = Mapping[str, np.ndarray]  # of a document: each one number, or one for each token but the first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +34,36 @@ class Work:
     calls: Calls
 
 
-def prepare(batch: Batch, corpus: Corpus, policy: str, spec: StepSpec) -> Work:
+def prepare(batch: Batch, corpus: Corpus, policy: str, spec: StepSpec, extras: Sequence[Extras] = ()) -> Work:
+    """For training. `extras` has each document's, in the batch's order."""
+    return _prepare(batch, corpus, policy, spec, spec.programs, lambda index: extras[index] if extras else {})
+
+
+def prepare_scoring(batch: Batch, corpus: Corpus, policy: str, spec: StepSpec) -> Work:
+    """For forward passes alone. The places number all tokens but each document's first, in the batch's order."""
+    counts = corpus.lengths[batch.numbers] - 1
+    stops = 1 + np.cumsum(counts)
+
+    def places(index: int) -> Extras:
+        return {PLACE: np.arange(stops[index] - counts[index], stops[index], dtype=np.int32)}
+
+    return _prepare(batch, corpus, policy, spec, spec.scoring, places)
+
+
+def _prepare(
+    batch: Batch,
+    corpus: Corpus,
+    policy: str,
+    spec: StepSpec,
+    programs: Mapping[Bucket, Program],
+    extras_of: Callable[[int], Extras],
+) -> Work:
     lengths = corpus.lengths[batch.numbers].astype(np.int64)
     assignments = POLICIES[policy](lengths, spec.costs)
     in_local_lanes = (
         index
         for bucket, assignment in assignments.items()
-        for lane in spec.programs[bucket].local_lanes
+        for lane in programs[bucket].local_lanes
         for row in assignment.lanes[lane]
         for index in row.documents
     )
@@ -46,7 +72,9 @@ def prepare(batch: Batch, corpus: Corpus, policy: str, spec: StepSpec) -> Work:
     trained = dict(zip(own, corpus.trained(batch.numbers[own]), strict=True))
 
     def write(row: PlacedRow) -> PackedRow:
-        return write_row([documents[n] for n in row.documents], row.shape.tokens, [trained[n] for n in row.documents])
+        ids = [documents[n] for n in row.documents]
+        masks = [trained[n] for n in row.documents]
+        return write_row(ids, row.shape.tokens, masks, [extras_of(n) for n in row.documents])
 
     return Work(
         end=batch.end,
@@ -55,7 +83,7 @@ def prepare(batch: Batch, corpus: Corpus, policy: str, spec: StepSpec) -> Work:
         counted=int(lengths.sum()) - len(lengths),
         flops=useful_flops(spec.costs.cost_model.model, lengths),
         assignments=assignments,
-        calls={bucket: _calls(spec.programs[bucket], assignments[bucket], write) for bucket in assignments},
+        calls={bucket: _calls(programs[bucket], assignments[bucket], write) for bucket in assignments},
     )
 
 

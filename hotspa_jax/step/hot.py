@@ -125,4 +125,4 @@ def _with_warm_up(step: CompiledStep, bucket: Bucket, calls: Sequence[Call]) -> 
     opening = [call for call in calls if call.gathers]
     closing = [call for call in calls if call.reduces and not call.gathers]
     others = calls[len(opening) : len(calls) - len(closing)]
-    return [*opening, *step.after_warm_up(bucket, step.training[bucket], others), *closing]
+    return [*opening, *step.after_warm_up(step.spec.programs[bucket], step.training[bucket], others), *closing]

@@ -12,6 +12,7 @@ from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.reshard.switch import temporaries_of
 from hotspa_jax.step.compiled import CompiledStep, Runner
 from hotspa_jax.step.footprint import device_bytes, footprint
+from hotspa_jax.step.spec import Program
 from hotspa_jax.step.update import Update
 
 ADDRESS_BYTES = 8  # a program also allocates a table of its outputs
@@ -48,7 +49,8 @@ def training_step(
 ) -> list[Launch]:
     """List a step's launches. `path` is the buckets that have rows, in order. One call of each stands for all."""
     log = _Log(step, device)
-    held = {bucket: footprint(step.spec.programs[bucket], step.training[bucket], device) for bucket in path}
+    programs = step.spec.programs
+    held = {bucket: footprint(programs[bucket], step.training[bucket], device) for bucket in path}
     log.switch((HOME, Edge(path[0]) if gathers else path[0]))
     if gathers:
         log.run(step.stacks[path[0]], {("weight", name): like for name, like in step.stacks[path[0]].out_info.items()})
@@ -59,10 +61,10 @@ def training_step(
         log.zeros(residuals)
         closes = reduces and following is HOME
         if gathers and bucket == path[0]:
-            log.call(bucket, step.edges[bucket])
-        log.call(bucket, step.training[bucket])
+            log.call(programs[bucket], step.edges[bucket])
+        log.call(programs[bucket], step.training[bucket])
         if closes:
-            log.call(bucket, step.edges[bucket])
+            log.call(programs[bucket], step.edges[bucket])
         log.drop(residuals)
         if following is HOME:
             log.drop(("weight", name) for name in step.spec.home)
@@ -79,7 +81,12 @@ def evaluation(step: CompiledStep, buckets: Sequence[Bucket], device: int = 0) -
     log.allocate({"loss": 4})
     for bucket in buckets:
         log.switch((HOME, bucket))
-        log.call(bucket, step.evaluation[bucket])
+        runner = step.evaluation[bucket]
+        held = footprint(step.spec.scoring[bucket], runner, device)
+        scores = {("scores", number): size for number, size in enumerate(held.residuals)}
+        log.zeros(scores)
+        log.call(step.spec.scoring[bucket], runner)
+        log.drop(scores)
         log.drop(("weight", name) for name in step.spec.home)
     log.drop(["loss"])
     return log.launches
@@ -115,8 +122,8 @@ class _Log:
         for part in self._step.switches[leg].allocations(self._device):
             self.allocate(part.targets, part.temporaries)
 
-    def call(self, bucket: Bucket, runner: Runner) -> None:
-        own = footprint(self._step.spec.programs[bucket], runner, self._device)
+    def call(self, program: Program, runner: Runner) -> None:
+        own = footprint(program, runner, self._device)
         uploads = {("upload", number): size for number, size in enumerate(own.uploads)}
         self.allocate(uploads)
         self.allocate({}, own.temporaries)

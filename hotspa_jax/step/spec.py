@@ -1,5 +1,6 @@
 """A step before it is compiled: its route, its home layout, and a program for each bucket."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from hotspa_jax.meshes.route import FP32, HOME, Edge, Leg, Moves
 from hotspa_jax.meshes.stages import StagedPlacement
 from hotspa_jax.meshes.strategy import Bucket, rows_per_call
 from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
 from hotspa_jax.step.bucket import BucketProgram
 from hotspa_jax.step.edges import EdgeProgram
 from hotspa_jax.step.hardware import Hardware
@@ -37,6 +39,7 @@ class StepSpec:
         hardware: Hardware,
         reduce_between_hosts: str = "fp32",
         home_follows_stages: bool = True,
+        loss: TokenLoss = CROSS_ENTROPY,
     ) -> None:
         self.model = model
         self.hardware = hardware
@@ -54,13 +57,14 @@ class StepSpec:
         for bucket, placement in self.route.placements.items():
             rows = rows_per_call(bucket, data)
             if isinstance(placement, StagedPlacement):
-                self.programs[bucket] = StagedProgram(model, dtype, kernel, bucket, hardware, rows)
+                self.programs[bucket] = StagedProgram(model, dtype, kernel, bucket, hardware, rows, loss=loss)
                 continue
             mesh = factor_mesh(hardware.devices, placement.factors)
-            program = BucketProgram(model, dtype, kernel, bucket, placement, mesh, gloo_hosts, rows)
+            program = BucketProgram(model, dtype, kernel, bucket, placement, mesh, gloo_hosts, rows, loss=loss)
             self.programs[bucket] = program
             if bucket in self.costs.edges:
                 self.edges[bucket] = EdgeProgram(program, self.route.streamed(placement), self.home)
+        self.scoring = {bucket: dataclasses.replace(own, trains=False) for bucket, own in self.programs.items()}
         for bucket in buckets:
             if bucket.overlap_home and bucket not in self.edges:
                 log.warning(
@@ -69,6 +73,12 @@ class StepSpec:
                     bucket.max_len,
                     bucket.strategy,
                 )
+
+    def use_loss(self, loss: TokenLoss) -> None:
+        """Replace the loss before training is compiled, as when the first batch has told the names of its extras."""
+        self.programs = {bucket: dataclasses.replace(own, loss=loss) for bucket, own in self.programs.items()}
+        for bucket, edge in self.edges.items():
+            self.edges[bucket] = dataclasses.replace(edge, bucket=dataclasses.replace(edge.bucket, loss=loss))
 
     def legs_from_home(self) -> dict[Leg, Moves]:
         """The moves from the home layout into each bucket, which are all that evaluation needs."""

@@ -13,7 +13,8 @@ from jax import Array, lax
 from hotspa_jax.meshes.lanes import RowShape
 from hotspa_jax.meshes.strategy import Strategy
 from hotspa_jax.model.decoder import EMBEDDING, Architecture, Weights, assemble, by_layer, weight_specs
-from hotspa_jax.model.packed import PackedRow
+from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
+from hotspa_jax.model.packed import PLACE, PackedRow
 from hotspa_jax.model.parallel import Parallel, Row
 from hotspa_jax.model.vocabulary import VocabParallel
 from hotspa_jax.step.halves import Halves, run_halves, runs_in_halves
@@ -30,7 +31,7 @@ ENDS = ("first", "last")
 
 class State(NamedTuple):
     x: Array  # [tokens/cp/tp, hidden]: the activation; from the loss on, its gradient
-    residuals: list[Array]  # each [slots, layers of a virtual stage, ...]
+    residuals: list[Array]  # each [slots, layers of a virtual stage, ...]; with no backward pass, the scores
     gradient: Weights  # of the trained weights: fp32, unreduced
     loss: Array  # the sums of `step/tallies.py`; all devices' add up to the totals
 
@@ -58,7 +59,7 @@ def when(condition: Array | bool, change: Callable[[Carry], Carry], state: Carry
 
 
 class Stage:
-    """One device's pipeline stage. It has only the forward pass, which is all that evaluation needs.
+    """One device's pipeline stage. It has only the forward pass, which is all that scoring needs.
 
     Traced inside a `shard_map`. It runs rows of one shape, which `row_of` gives by their micro-batch's number.
     """
@@ -77,6 +78,7 @@ class Stage:
         scales: Scales,
         ends: Collection[str] = ENDS,
         first_layer: int = 0,
+        loss: TokenLoss = CROSS_ENTROPY,
     ) -> None:
         """A program that is one stage's alone has only that stage's `ends` of the model, from its `first_layer` on."""
         self.scales = scales
@@ -92,7 +94,7 @@ class Stage:
         self.weights = weights
         self.row_of = row_of
         self.own_tokens = shape.tokens // shape.degree // strategy.tp
-        self.vocabulary = VocabParallel(model.vocab_size, parallel.tp, model.to_logits)
+        self.vocabulary = VocabParallel(model.vocab_size, parallel.tp, model.to_logits, loss)
         self.halves = Halves.of(shape.tokens, strategy.tp, shape.degree, overlap and runs_in_halves(model))
         self._x = jnp.zeros((self.own_tokens, model.hidden_size), next(iter(weights.values())).dtype)
         self._places: list[Place] = []  # of a layer's residuals
@@ -115,7 +117,7 @@ class Stage:
 
         state = when(self.is_first(work), embed, state)
         state = self._in_span(work, functools.partial(self._layers_forward, work), state)
-        return when(self.is_last(work), lambda state: self._finish_forward(self._shard(work).targets, state), state)
+        return when(self.is_last(work), functools.partial(self._finish_forward, work), state)
 
     def _layers_forward(self, work: Pass, span: Span, state: State) -> State:
         rows = self._half_rows(work)
@@ -154,9 +156,17 @@ class Stage:
     def _norm(self, weights: Weights, x: Array) -> Array:
         return assemble(self.model, weights, "norm")(x)
 
-    def _finish_forward(self, targets: Array, state: State) -> State:
+    def _finish_forward(self, work: Pass, state: State) -> State:
+        """Add the cross-entropy, and keep the scores: each target's place in the batch and its log-probability."""
+        row = self._shard(work)
         x = self._norm(self._part_weights("norm"), state.x)
-        return self._add_loss(state, self.vocabulary.loss(self._at_end(self.model.head), x, targets))
+        logprobs = self.vocabulary.logprobs(self._at_end(self.model.head), x, row)
+        places = jnp.where(self.parallel.tp.rank == 0, row.extras[PLACE], 0)  # every tensor shard has the same
+        scores = [
+            lax.dynamic_update_slice(kept, own[None], (work.micro_batch, 0))
+            for kept, own in zip(state.residuals, (places, logprobs), strict=True)
+        ]
+        return self._add_loss(state._replace(residuals=scores), -logprobs.sum())
 
     def _add_loss(self, state: State, loss: Array) -> State:
         """Every tensor shard has the same loss, so only the first counts it."""
@@ -254,7 +264,7 @@ class TrainingStage(Stage):
     def _layer_forward(self, weights: Weights, x: list[Array], rows: list[Row]) -> Forward:
         return self.layer.forward(weights, x, rows)
 
-    def _finish_forward(self, targets: Array, state: State) -> State:
+    def _finish_forward(self, work: Pass, state: State) -> State:
         """Add the loss and the gradients of the head and the norm, and leave the loss's gradient in `x`."""
         head = self.model.head
         gradient = state.gradient
@@ -263,7 +273,7 @@ class TrainingStage(Stage):
         normed, pullback = jax.vjp(lambda weights, x: self._norm(norm | weights, x), trained, state.x)
         accumulator = self._accumulator(gradient, head) if head in self.trained else None
         loss, d_normed, accumulator = self.vocabulary.loss_and_backward(
-            self._at_end(head), accumulator, normed, targets, self.scales.loss
+            self._at_end(head), accumulator, normed, self._shard(work), self.scales.loss
         )
         d_norm, dx = pullback(d_normed)
         gradient = gradient | {

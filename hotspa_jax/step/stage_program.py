@@ -57,7 +57,7 @@ class StageProgram(BucketProgram):
     @functools.cached_property
     def residuals_like(self) -> Any:
         if not self.trains:
-            return Kept([], [])
+            return Kept(self.scores_like, [])
 
         def kept(weights: Weights, rows: MicroBatches) -> Kept:
             _, residuals, stash = self._stage(weights, rows, None)

@@ -20,6 +20,7 @@ from hotspa_jax.meshes.stages import StagedPlacement
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.meshes.walk import in_flight, put_off
 from hotspa_jax.model.decoder import Architecture, weight_specs
+from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
 from hotspa_jax.model.packed import PackedRow
 from hotspa_jax.reshard.buffers import flat_mesh
 from hotspa_jax.reshard.hosts import number_hosts
@@ -40,6 +41,7 @@ class StagedProgram:
     hardware: Hardware
     rows_per_call: int  # that each lane has room for
     trains: bool = True
+    loss: TokenLoss = CROSS_ENTROPY
 
     @functools.cached_property
     def pipelines(self) -> list[list[StageProgram]]:
@@ -65,6 +67,7 @@ class StagedProgram:
                     hosts if self.hardware.platform == "cpu" else None,
                     turns,
                     self.trains,
+                    self.loss,
                     placed=own,
                     slots=min(slots, turns),
                     put_off=delay,

@@ -45,7 +45,10 @@ def rows_of(parts, lengths):
 
 
 def test_a_row_restarts_positions_and_has_no_target_across_a_boundary():
-    ids, targets, positions = (field.tolist() for field in write_row([np.array([5, 6, 7]), np.array([8, 9])], 7))
+    extras = [{"weight": np.array([2.0, 3.0])}, {"weight": np.array(4.0)}]
+    row = write_row([np.array([5, 6, 7]), np.array([8, 9])], 7, extras=extras)
+    ids, targets, positions = (field.tolist() for field in row[:3])
+    assert row.extras["weight"].tolist() == [2, 3, 0, 4, 0, 0, 0]
     assert ids == [5, 6, 7, 8, 9, 0, 0]
     assert targets == [6, 7, -1, 9, -1, -1, -1]
     assert positions == [0, 1, 2, 0, 1, 0, 0]

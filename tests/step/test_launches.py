@@ -48,7 +48,7 @@ class Watched:
 
 
 def watch(step, update, note):
-    for programs in step.zeros, step.stacks, step.residuals, step.edges, step.training, step.evaluation:
+    for programs in step.zeros, step.stacks, step.residuals, step.scores, step.edges, step.training, step.evaluation:
         programs |= {bucket: Watched(program, note) for bucket, program in programs.items()}
     for switch in step.switches.values():
         switch.parts = [(keys, Watched(program, note)) for keys, program in switch.parts]
