@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from hotspa_jax.config.data import DataConfig, Files, weight_of
+from hotspa_jax.config.objective import GrpoConfig, NextTokenConfig, ObjectiveConfig
 from hotspa_jax.config.schema import BadKey, Folder, Length, Section
 from hotspa_jax.config.watch import WatchConfig
 
@@ -126,6 +127,7 @@ class Config(Section):
     dispatch: Literal["by_length", "by_cost"] = "by_cost"
     model: dict[str, Any]
     data: DataConfig
+    objective: ObjectiveConfig = NextTokenConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     buckets: Annotated[tuple[BucketConfig, ...], Field(max_length=8)]  # none, for `auto`
     planner: PlannerConfig = PlannerConfig()
@@ -139,6 +141,13 @@ class Config(Section):
     def max_len(self) -> int:
         """The longest document that is trained whole."""
         return self.data.max_len or max(bucket.max_len for bucket in self.buckets)
+
+    @property
+    def step_data(self) -> DataConfig:
+        """`data` as the step sees it: a batch counts documents, of which a pair has two and a prompt a group."""
+        documents = self.data.batch_documents
+        each = self.objective.documents_per_record
+        return self.data.model_copy(update={"batch_documents": documents and documents * each})
 
     def for_context(self, context: int) -> Self:
         """Return this config with the model's context as the default of `data.max_len`, under `buckets: auto`."""
@@ -163,6 +172,13 @@ class Config(Section):
     def _one_duration(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give exactly one of steps and epochs (steps=null clears one)")
+        return self
+
+    @model_validator(mode="after")
+    def _prompts_are_counted(self) -> Self:
+        if isinstance(self.objective, GrpoConfig) and self.data.batch_tokens:
+            problem = "cannot go with grpo, whose tokens are not known ahead; batch_documents counts the prompts"
+            raise BadKey("data.batch_tokens", problem)
         return self
 
     @model_validator(mode="after")
