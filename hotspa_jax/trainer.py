@@ -17,6 +17,7 @@ from hotspa_jax.config import BucketConfig, Config
 from hotspa_jax.console import RunConsole
 from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.decoding.completer import Completer
 from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.stop import stop_requests
 from hotspa_jax.distributed.watchdog import watchdog
@@ -63,6 +64,7 @@ class Trainer:
 
     _update: Update
     _is_compiled: bool
+    _completer: Completer | None  # made on first use
 
     def __init__(
         self,
@@ -159,6 +161,20 @@ class Trainer:
                 with self._folder.caching(), watchdog.paused("compiling"):
                     self._step.compile(training=False, evaluation=True)
             return held_out.score(self._step, self._state.weights)
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        seed: int = 0,
+        top_k: int | None = None,
+    ) -> list[Any]:
+        """Sample a completion of each prompt from the current weights: text for a text or a chat, and ids for ids."""
+        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
+        with _own_settings(), self._watching("generating"), self._folder.caching():
+            self._completer = self._completer or Completer(self.config, self._step.spec)
+            return self._completer(self._state.weights, prompts, step=self.steps_done, **settings)
 
     def save(self, wait: bool = True) -> None:
         """Checkpoint the current step, unless it has a checkpoint. Without `wait`, it is written in the background."""
@@ -310,6 +326,7 @@ class Trainer:
         self._step = CompiledStep(spec)
         self._update = build_update(config.optimizer, self.steps, spec, self._optimizer)
         self._is_compiled = False
+        self._completer = None
 
     def _try_buckets(self, buckets: tuple[BucketConfig, ...]) -> Peaks:
         """Take up the planner's buckets, and return their compiled peaks of memory."""

@@ -33,11 +33,11 @@ class ChatTemplate:
         self._files = files
         self._tokenizer = files.tokenizer
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        """The int32 tokens after which the model writes its next answer."""
+    def prompt(self, messages: Sequence[Mapping[str, Any]], as_in_training: bool = False) -> np.ndarray:
+        """The int32 tokens after which the model writes its next answer. The date is today's, or training's."""
         try:
             chat = Chat(checked_messages(messages, "messages"), [], {})
-            text = self._render(chat, datetime.datetime.now().isoformat())["text"]
+            text = self._render(chat, _TRAINING_DATE if as_in_training else datetime.datetime.now().isoformat())["text"]
         except BadRecord as error:
             raise InputError(str(error)) from None
         return self._tokenizer.encode([text])[0].astype(np.int32)

@@ -1,0 +1,1 @@
+"""Generation as one more strategy: the weights switch into a layout for decoding, and all devices sample."""
