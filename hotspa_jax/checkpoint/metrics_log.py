@@ -27,7 +27,7 @@ class MetricsLog:
         if checksum is None:
             return False
         size = checksum[0]
-        found = storage.size_and_checksum(self.path, size) if self.path.exists() else [0, 0]
+        found = _checksum(self.path, size) if self.path.exists() else [0, 0]
         if found != checksum:
             damage = f"has lost {size - found[0]:,} bytes" if found[0] < size else "has changed"
             outlook = "figures up to there may be wrong or missing, but training does not depend on them"
@@ -83,3 +83,8 @@ def _end_of_step(file: BinaryIO, step: int) -> int:
             if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                 end = read
     return end
+
+
+def _checksum(path: Path, most: int) -> list[int]:
+    with path.open("rb") as file:
+        return storage.checksum_of(file, most)

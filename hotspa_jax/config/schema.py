@@ -9,18 +9,35 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.storage import local_path
+from hotspa_jax.storage import Address, Location, locate
 
 Length = Annotated[int, pydantic.Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
 
 
-def _as_path(value: Any) -> Any:
-    if isinstance(value, str | Path | int | datetime.date):  # a program may name a folder by a number or a date
-        return local_path(str(value))
-    return value
+def _as_location(value: Any) -> Location:
+    if not isinstance(value, str | Path | Address | int | datetime.date):  # a program may name one by a number or date
+        raise ValueError(f"should be a path, got {value!r}")
+    return locate(str(value))
+
+
+def _as_path(value: Any) -> Location:
+    if isinstance(place := _as_location(value), Address):
+        raise ValueError(f"'{place}' is an address; give a path on a disk")
+    return place
+
+
+def _as_writable(value: Any) -> Location:
+    if isinstance(place := _as_location(value), Address) and place.scheme == "hf":
+        raise ValueError("hf:// can only be read; give a path, or an address at s3:// or gs://")
+    return place
+
+
+def _dump(place: Location, info: pydantic.SerializationInfo) -> Any:
+    return place if isinstance(place, Path) and info.mode == "python" else str(place)
 
 
 Folder = Annotated[Path, pydantic.BeforeValidator(_as_path)]
+Place = Annotated[Location, pydantic.PlainValidator(_as_writable), pydantic.PlainSerializer(_dump)]  # or in a bucket
 
 
 class Section(pydantic.BaseModel):
@@ -79,8 +96,6 @@ def _describe(error: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
         problem = "is required"
     elif error["type"] == "model_type":
         problem = f"should hold keys and values, got {error['input']!r}"
-    elif error["type"] == "path_type":
-        problem = f"should be a path, got {error['input']!r}"
     elif error["type"] == "tuple_type":
         problem = f"should be a list, got {error['input']!r}"
     else:

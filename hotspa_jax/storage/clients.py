@@ -1,0 +1,87 @@
+"""The fsspec client of each kind of store, and what its errors mean.
+
+Clients find their servers and credentials as their makers' tools do, so no config holds either.
+"""
+
+import contextlib
+import errno
+import functools
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hotspa_jax.errors import InputError, RunError
+
+ATTEMPTS = 10  # at a request, with growing pauses: about a minute in all
+_CREDENTIALS = re.compile(r"AWS_\w*(KEY|KEY_ID|TOKEN)|HF_TOKEN")  # the variables that hold them
+_MEANINGS = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
+
+
+def client(scheme: str) -> Any:
+    """It remembers no listing, since other processes write too."""
+    if scheme == "s3":
+        return _s3(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+    if scheme == "hf":
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem()
+    if not importlib.util.find_spec("gcsfs"):
+        raise InputError('gs:// needs the extra gcs; run pip install ".[gcs]" in a clone of hotspa-jax')
+    from gcsfs import GCSFileSystem
+
+    return GCSFileSystem(use_listings_cache=False)
+
+
+@functools.cache
+def _s3(environment: tuple[tuple[str, str], ...]) -> Any:
+    """One for each setting of AWS's variables. Without credentials it can still read a public bucket."""
+    import botocore.session
+    from s3fs import S3FileSystem
+
+    return S3FileSystem(
+        anon=botocore.session.get_session().get_credentials() is None,
+        config_kwargs={"retries": {"mode": "standard", "total_max_attempts": attempts()}},
+        use_listings_cache=False,
+        skip_instance_cache=True,
+    )
+
+
+def attempts() -> int:
+    return int(os.environ.get("AWS_MAX_ATTEMPTS", ATTEMPTS))
+
+
+@contextlib.contextmanager
+def requesting(address: str) -> Iterator[None]:
+    """Raise a store's answer as the OSError that a disk would give, and its failure to answer as a RunError.
+
+    So an outage is never taken for a missing file, a damaged one, or bad input.
+    """
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+        kind = PermissionError if status in (401, 403) else type(error)
+        if kind not in _MEANINGS:
+            raise store_failure(address, f"{type(error).__name__}: {error}") from None
+        cause = os.strerror(_MEANINGS[kind])
+        if kind is PermissionError:
+            cause += f" ({without_credentials(str(error)):.200}); check this host's credentials for the store"
+        elif "bucket does not exist" in str(error):
+            cause = "The bucket does not exist"
+        raise OSError(_MEANINGS[kind], cause, address) from None
+
+
+def store_failure(address: str, cause: str) -> RunError:
+    return RunError(f"the store of {address} fails or cannot be reached: {without_credentials(cause):.400}")
+
+
+def without_credentials(text: str) -> str:
+    """A server may repeat a key in its refusal."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _CREDENTIALS.fullmatch(name):
+            text = text.replace(value, f"${name}")
+    return text

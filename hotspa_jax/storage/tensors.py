@@ -1,0 +1,46 @@
+"""Points TensorStore, which has clients of its own, at a folder."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hotspa_jax.storage.address import Address, Location
+from hotspa_jax.storage.clients import attempts, client, requesting, store_failure, without_credentials
+
+# How TensorStore words what says nothing about the files: the network, the server, or its refusal.
+_STORE_FAILED = re.compile(r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|retry attempts failed")
+
+
+def kvstore(folder: Location) -> dict[str, Any]:
+    """The spec of a key-value store whose keys are the files under `folder`."""
+    if isinstance(folder, Path):
+        return {"driver": "file", "path": f"{folder.resolve()}/"}
+    bucket, _, path = f"{folder.key}/".partition("/")
+    spec: dict[str, Any] = {"bucket": bucket, "path": path}
+    if folder.scheme == "gs":
+        return spec | {"driver": "gcs"}
+    with requesting(str(folder)):
+        server = client("s3").connect().meta
+    if not server.endpoint_url.endswith(".amazonaws.com"):  # at AWS it finds the bucket's region by itself
+        region = server.region_name if server.region_name not in (None, "aws-global") else "us-east-1"
+        spec |= {"endpoint": server.endpoint_url.rstrip("/"), "aws_region": region}
+    return spec | {"driver": "s3"}
+
+
+def tensor_context(resources: dict[str, Any] | None = None) -> Any:
+    """A `tensorstore.Context` that gives up on a store about when fsspec does. By default it tries for 15 minutes."""
+    import tensorstore as ts
+
+    retries = {"max_retries": attempts(), "initial_delay": "0.5s", "max_delay": "16s"}
+    return ts.Context({"s3_request_retries": retries, "gcs_request_retries": retries} | (resources or {}))
+
+
+def tensor_error(error: BaseException) -> str:
+    """A TensorStore message without the specs and source locations that trail it."""
+    return without_credentials(re.sub(r" \[[\w .]+='.*", "", str(error), flags=re.DOTALL))
+
+
+def raise_if_store_failed(folder: Location | None, error: Exception) -> None:
+    """Raise a RunError if TensorStore's `error` is an outage, and not damage."""
+    if isinstance(folder, Address) and _STORE_FAILED.search(str(error)):
+        raise store_failure(str(folder), tensor_error(error)) from None
