@@ -26,7 +26,7 @@ from hotspa_jax.evaluation import HeldOut, describe
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.meshes.devices import job_devices, memory_pool
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.decoder import Decoder, assemble
+from hotspa_jax.model.decoder import Decoder, Weights, assemble
 from hotspa_jax.model.initial import draw_weights
 from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.settings import check_context
@@ -80,7 +80,7 @@ class Trainer:
         self._divergence = Divergence(config.optimizer.max_skipped)
         with peers.together():
             self._dashboards = Dashboards(config, leads=peers.rank() == 0)
-            self._architecture = model = self._folder.architecture()
+            self._architecture = model = self._folder.architecture().under_compression(config.compress)
         config = config.for_context(model.context)
         self._set_config(config)
         devices, hosts = job_devices(config.cpu_devices)
@@ -109,7 +109,7 @@ class Trainer:
                 Auto(config, model, self._corpus, self._hardware).choose(self._try_buckets)
             self._open_stream()
             self._state = self._folder.restore(self._update.home) or self._first_state(pretrained)
-            if model.lora:
+            if model.lora and model.head not in self._update.trained:
                 head = self._update.home.weights[model.head]
                 warn_of_unlearnable_stop(config, self._corpus, self._state.weights[model.head], head)
 
@@ -160,7 +160,7 @@ class Trainer:
             if not self._step.evaluation:
                 with self._folder.caching(), watchdog.paused("compiling"):
                     self._step.compile(training=False, evaluation=True)
-            return held_out.score(self._step, self._state.weights)
+            return held_out.score(self._step, self._cast())
 
     def generate(
         self,
@@ -174,7 +174,7 @@ class Trainer:
         settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
         with _own_settings(), self._watching("generating"), self._folder.caching():
             self._completer = self._completer or Completer(self.config, self._step.spec)
-            return self._completer(self._state.weights, prompts, step=self.steps_done, **settings)
+            return self._completer(self._cast(), prompts, step=self.steps_done, **settings)
 
     def save(self, wait: bool = True) -> None:
         """Checkpoint the current step, unless it has a checkpoint. Without `wait`, it is written in the background."""
@@ -204,9 +204,9 @@ class Trainer:
 
     @property
     def model(self) -> Decoder:
-        """The Flax model with a sharded copy of the current fp32 weights, which later steps leave alone."""
+        """The Flax model with a sharded copy of the weights that it computes with, which later steps leave alone."""
         with _own_settings():
-            return assemble(self._architecture, whole_copy(self._step.spec, self._state.weights))
+            return assemble(self._architecture, whole_copy(self._step.spec, self._cast()))
 
     def set_buckets(self, buckets: Sequence[Mapping[str, Any]]) -> None:
         """Run the following steps under other buckets, given as in a config. The results do not change."""
@@ -223,6 +223,10 @@ class Trainer:
             self._use_buckets(resolved)
             self._open_stream()
             self._move_state(before)
+
+    def _cast(self) -> Weights:
+        """The weights that every pass starts from: those at home, pruned and rounded if `compress` says so."""
+        return self._step.cast(self._state.weights, self.steps_done, self.steps)
 
     def _move_state(self, before: TrainState) -> None:
         """Move the state from the home layout `before` to the present one, freeing it as it goes."""
@@ -243,7 +247,7 @@ class Trainer:
                     self._compile(within=memory_pool(self._hardware.devices))
             with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as profiler:
                 scales = self._balance.scales(self._architecture, work, scale)
-                sums = hot_step(self._step, self._state.weights, work.calls, profiler, scales)
+                sums = hot_step(self._step, self._cast(), work.calls, profiler, scales)
                 self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets, scale)
                 self.steps_done += 1
                 self._position = work.end

@@ -13,13 +13,15 @@ from hotspa_jax.checkpoint.checkpoints import MANIFEST, Checkpoint, Checkpoints
 from hotspa_jax.checkpoint.folder import MARKER
 from hotspa_jax.checkpoint.tokenizer_copy import check_tokenizer_copy
 from hotspa_jax.config import Config
+from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.data.tokenizer import TokenizerFiles, run_tokenizer
 from hotspa_jax.distributed import peers
 from hotspa_jax.errors import InputError, RunError
-from hotspa_jax.meshes.home import HomeTensor
+from hotspa_jax.meshes.home import HomeArray, HomeTensor
+from hotspa_jax.meshes.layouts import FP32
 from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.model.decoder import Weights, weight_specs
-from hotspa_jax.model.lora import FACTORS
+from hotspa_jax.model.merged import held_as, merged_weight
 from hotspa_jax.model.of_run import recorded_architecture
 
 log = logging.getLogger("hotspa_jax")
@@ -35,7 +37,10 @@ class StoredRun:
         _require_run(self.folder)
         arrays.require_usable(self.folder)
         self.checkpoint = self._newest()
-        self.architecture = recorded_architecture(self.checkpoint.record.architecture)
+        record = self.checkpoint.record
+        section = record.config.get("compress")
+        compress = CompressConfig.parse(section, str(self.checkpoint.path), ("compress",)) if section else None
+        self.architecture = recorded_architecture(record.architecture).under_compression(compress)
 
     @property
     def step(self) -> int:
@@ -72,31 +77,45 @@ class StoredRun:
         """Descriptions of these weights, whole on one device."""
         specs = weight_specs(self.architecture)
         whole = jax.NamedSharding(factor_mesh([device], (1,)), jax.P())
-        return {name: jax.ShapeDtypeStruct(specs[name].shape, np.float32, sharding=whole) for name in names}
+        return {
+            name: jax.ShapeDtypeStruct(specs[name].shape, specs[name].working_dtype(FP32), sharding=whole)
+            for name in names
+        }
 
     def weights(self, like: Mapping[str, jax.ShapeDtypeStruct | HomeTensor]) -> Weights:
         """The weights that `like` names, in its shardings."""
         return self.reading(lambda checkpoint: checkpoint.read({"weights": dict(like)})["weights"])
 
     def merged(self, checkpoint: Checkpoint, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-        """The model's weights on the host, one at a time, with LoRA's adapters added in. Use it inside `reading`."""
-        specs = weight_specs(self.architecture)
-        lora = self.architecture.lora
-        for name in (name for name in specs if not name.endswith(FACTORS)):
-            factors = [name.removesuffix("weight") + factor for factor in FACTORS]
-            adapters = [factor for factor in factors if factor in specs]
-            like = self.like([name, *adapters], jax.local_devices(backend="cpu")[0])
-            stored = jax.device_get(checkpoint.read({"weights": like})["weights"])
-            with np.errstate(over="ignore", invalid="ignore"):  # the caller sees what is not finite
-                if lora and len(stored) > 1:
-                    weight = np.empty(specs[name].shape, dtype)
-                    for layer, (base, a, b) in enumerate(zip(*map(stored.get, like), strict=True)):
-                        weight[layer] = base + lora.scale * b @ a
-                else:
-                    weight = stored[name].astype(dtype, copy=False)
-            del stored
-            yield name, weight
-            del weight
+        """The weights of `architecture.as_merged` on the host, one at a time. Use it inside `reading`."""
+        for name in weight_specs(self.architecture.as_merged):
+            yield name, self.merged_weight(checkpoint, name, dtype)
+
+    def merged_weight(self, checkpoint: Checkpoint, name: str, dtype: np.dtype) -> np.ndarray:
+        model = self.architecture
+        like = self.like(held_as(model, name), jax.local_devices(backend="cpu")[0])
+        held = jax.device_get(checkpoint.read({"weights": like})["weights"])
+        share = self.pruned_share(checkpoint)
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller sees what is not finite
+            if list(held) == [name] and not weight_specs(model)[name].compressed:
+                return held[name].astype(dtype, copy=False)
+            weight = np.empty(weight_specs(model.as_merged)[name].shape, dtype)
+            for layer in range(len(weight)):
+                weight[layer] = merged_weight(model, name, {own: stack[layer] for own, stack in held.items()}, share)
+            return weight
+
+    def layer(self, checkpoint: Checkpoint, number: int) -> dict[str, np.ndarray]:
+        """One layer's weights as the run holds them, on the host."""
+        stacks = [name for name in weight_specs(self.architecture) if name.startswith("layers.")]
+        home = {}
+        for name, like in self.like(stacks, jax.local_devices(backend="cpu")[0]).items():
+            array = HomeArray((1, *like.shape[1:]), like.dtype, like.sharding, (0,), first_layer=number)
+            home[name] = HomeTensor(like.shape, like.dtype, (array,))
+        return {name: np.asarray(x)[0] for name, x in checkpoint.read({"weights": home})["weights"].items()}
+
+    def pruned_share(self, checkpoint: Checkpoint) -> float:
+        compress = self.architecture.compress
+        return compress.share_after(checkpoint.record.step, checkpoint.record.steps) if compress else 0.0
 
     def reading(self, read: Callable[[Checkpoint], T]) -> T:
         """Return `read(checkpoint)`. If the running job removes that checkpoint meanwhile, retry with its newest."""

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     console = RunConsole(quiet=peers.rank() > 0)
     lines = []
     with peers.together():
-        model = resolve_architecture(config.model)
+        model = resolve_architecture(config.model).under_compression(config.compress)
         earlier = read_profile(out).measurements if peers.rank() == 0 and out.exists() else []
         if peers.rank() == 0 and not out.parent.is_dir():
             raise InputError(f"--out {out}: there is no folder {out.parent}")

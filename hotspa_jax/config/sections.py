@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.config.data import DataConfig, Files, weight_of
 from hotspa_jax.config.objective import GrpoConfig, NextTokenConfig, ObjectiveConfig
 from hotspa_jax.config.schema import BadKey, Folder, Length, Section
@@ -126,6 +127,7 @@ class Config(Section):
     attention: Literal["auto", "portable", "triton", "mosaic"] = "auto"
     dispatch: Literal["by_length", "by_cost"] = "by_cost"
     model: dict[str, Any]
+    compress: CompressConfig | None = None
     data: DataConfig
     objective: ObjectiveConfig = NextTokenConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -25,6 +25,10 @@ def profile_name(shape: Shape) -> str:
         name += f"-w{shape.window}"
     if shape.experts:
         name += f"-e{shape.per_token}of{shape.experts}"
+    if shape.quantized_bytes:
+        name += f"-q{int(8 * shape.quantized_bytes)}"
+    if (shape.frozen or shape.frozen_experts) and not shape.adapters:
+        name += f"-trained{shape.trained() / shape.matrices():.2f}"
     return f"{name}-lora" if shape.adapters else name
 
 

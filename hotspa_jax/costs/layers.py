@@ -74,6 +74,8 @@ class LayerCosts:
         attention = scores * np.array([2, self.recipe.attention])
         moved = self.kernel_traffic(tokens) if self.recipe.overlaps else self._plain_traffic(own, redone / matrices)
         streamed = moved + size * matrices
+        if shape.quantized_bytes:  # each pass reads the codes, and writes the matrices that its products read
+            streamed += (shape.quantized_bytes + size) * shape.matrices(self.tp, self.ep)
         if shape.experts:
             products = products + (EXPERT_TILES - 1) * 2 * own * shape.hidden * values[1] * np.array([1, 2])
             streamed += self._expert_traffic(own)
@@ -134,7 +136,7 @@ class LayerCosts:
         shards = 0.0 * values
         if self.fsdp > 1:  # each is copied out to be gathered, and each gradient's is added to the sum
             gathered, trained = self._sharded
-            shards += 2 * self.itemsize * gathered + np.array([0, 12 * trained])
+            shards += 2 * gathered + np.array([0, 12 * trained])
         return self.itemsize * tokens / self.cp * values + shards / self.fsdp
 
     def _expert_traffic(self, own: float) -> np.ndarray:
@@ -145,15 +147,16 @@ class LayerCosts:
         shape = self.shape
         copies = 4 if self.ep == 1 else 8 * FIRST_ROUND
         choices = copies * shape.per_token * own * shape.hidden * self.itemsize * np.array([1, 2])
-        for_each_weight = self.itemsize + np.array([0, self._trained(16)])
+        for_each_weight = self.itemsize + np.array([0, 16 * (1 - shape.frozen_experts)])
         return choices + self._halves * shape.of_experts(self.tp, self.ep) * for_each_weight
 
     @property
     def _sharded(self) -> tuple[float, float]:
-        """The weights of a layer that fsdp gathers, and the trained ones among them."""
+        """The bytes of a layer that fsdp gathers, and the trained weights among them."""
         shape = self.shape
         whole = shape.of_experts(self.tp, self.ep) if self.expert_fsdp == 1 else 0
-        return shape.matrices(self.tp, self.ep) - whole, shape.trained(self.tp, self.ep) - self._trained(whole)
+        gathered = shape.layer_bytes(self.itemsize, self.tp, self.ep) - shape.matrix_itemsize(self.itemsize) * whole
+        return gathered, shape.trained(self.tp, self.ep) - (1 - shape.frozen_experts) * whole
 
     def _plain_traffic(self, own: float, redone: float) -> np.ndarray:
         """Wide values are written, changed and read. Norms and residuals pass over a shard's own tokens only."""
@@ -174,7 +177,7 @@ class LayerCosts:
         # Under fsdp each pass gathers each matrix, and the backward pass scatters its gradient.
         count = 5 + shape.mlp_inputs
         gathered, trained = self._sharded
-        gather = count * stage.fsdp.seconds(gathered * size / count)
+        gather = count * stage.fsdp.seconds(gathered / count)
         scatter = count * stage.fsdp.seconds(4 * trained / count)
         # Tokens go to their experts and back. The backward pass sends them again, and their gradients both ways.
         choices = FIRST_ROUND * shape.per_token * tokens / self.cp
@@ -201,15 +204,13 @@ class LayerCosts:
         """With the loss."""
         table = self.shape.table / self.tp
         own = tokens / self.cp
-        products = 2 * own * np.array([table, table + self._trained(table)])
+        trained = table if self.shape.trains_head else 0
+        products = 2 * own * np.array([table, table + trained])
         logits = LOGIT_BYTES * own * table / self.shape.hidden
-        streamed = logits / 2 + self.itemsize * table + np.array([0, 12 * self._trained(table)])
+        streamed = logits / 2 + self.itemsize * table + np.array([0, 12 * trained])
         seconds = np.max([self._work(gpu, products, streamed) for gpu in stage.gpus], axis=0)
         tensor = stage.tp.seconds(own * self.shape.hidden * self.itemsize)
         return seconds + tensor
-
-    def _trained(self, table: float) -> float:
-        return 0 if self.shape.adapters else table
 
     def _work(self, gpu: Gpu, products: np.ndarray, streamed: np.ndarray, scores: np.ndarray | float = 0) -> np.ndarray:
         peak = gpu.fp32_flops if self.itemsize == 4 else gpu.flops

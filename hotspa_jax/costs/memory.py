@@ -52,29 +52,44 @@ class MemoryModel:
         shape = self.shape
         strategy = bucket.strategy
         layers = layers or max(strategy.layers_per_stage)
-        resident = self.resident(shape.weights, shape.trained_weights) / self.devices
-        working = layers * self.own_layer(strategy) + shape.tables * self.working_table(strategy)
+        resident = self.resident(shape.layers, True, True) / self.devices
+        working = layers * self.own_layer(strategy) + self.working_tables(strategy, True, True)
         kept = self._kept(bucket, layers)
-        passing = max(self.in_loss(bucket), self.in_layer(bucket), self.in_switch(strategy, layers) - kept)
+        in_switch = self.in_switch(strategy, layers)
+        if self.devices == 1:  # it works on frozen and compressed weights where they lie, and no switch copies them
+            in_place = shape.frozen_bytes(self.itemsize, layers, True, True) + self._cast(layers)
+            working -= in_place
+            in_switch *= not in_place
+        passing = max(self.in_loss(bucket), self.in_layer(bucket), in_switch - kept)
         return Memory(resident, working, kept, passing)
 
-    def resident(self, weights: float, trained: float) -> float:
-        """The master copy of these weights, and the optimizer's state for the trained ones."""
-        return 4 * weights + OPTIMIZER_BYTES[self.optimizer] * trained
+    def resident(self, layers: int, is_first: bool, is_last: bool) -> float:
+        """At the home of these layers and ends: master weights, the optimizer's state, and frozen weights."""
+        kept = layers, is_first, is_last
+        trained = (4 + OPTIMIZER_BYTES[self.optimizer]) * self.shape.trained_by(*kept)
+        return trained + self.shape.frozen_bytes(self.itemsize, *kept) + self._cast(layers)
+
+    def _cast(self, layers: int) -> float:
+        """The compressed copy, which lies at home for as long as a step's buckets run."""
+        return self.itemsize * layers * self.shape.matrices() if self.shape.compressed else 0
 
     def working_layer(self, strategy: Strategy) -> float:
         """A tensor shard's weights and gradient."""
         shards = strategy.tp, strategy.ep
-        return self.itemsize * self.shape.matrices(*shards) + 4 * self.shape.trained(*shards)
+        return self.shape.layer_bytes(self.itemsize, *shards) + 4 * self.shape.trained(*shards)
 
     def own_layer(self, strategy: Strategy) -> float:
         """The part of those that a device keeps under fsdp."""
-        experts = (self.itemsize + (0 if self.shape.adapters else 4)) * self.shape.of_experts(strategy.tp, strategy.ep)
+        shape = self.shape
+        shards = strategy.tp, strategy.ep
+        experts = shape.matrix_itemsize(self.itemsize) * shape.of_experts(*shards) + 4 * shape.trained_experts(*shards)
         return (self.working_layer(strategy) - experts) / strategy.fsdp + experts / strategy.expert_fsdp
 
-    def working_table(self, strategy: Strategy) -> float:
-        """The same for the embedding or the head."""
-        return (self.itemsize + (0 if self.shape.adapters else 4)) * self.shape.table / strategy.tp
+    def working_tables(self, strategy: Strategy, is_first: bool, is_last: bool) -> float:
+        """The same for the embedding and the head, as far as a stage has them."""
+        shape = self.shape
+        trained = [shape.trains_embedding] * is_first + [shape.trains_head] * is_last
+        return sum(self.itemsize + 4 * own for own in trained[: shape.tables]) * shape.table / strategy.tp
 
     def kept_values(self, strategy: Strategy) -> float:
         """What a tensor shard keeps of a token for a layer's backward pass."""
@@ -114,6 +129,8 @@ class MemoryModel:
         values = 2 * sum(self.shape.values(strategy.tp)) + 4 * self.shape.hidden
         values += CHOICE_COPIES * self.shape.per_token * self.shape.hidden * _room_for_choices(strategy)
         weights = self.working_layer(strategy) / (1 if strategy.fsdp > 1 or bucket.overlap_home else 2)
+        if self.shape.quantized_bytes:  # widened
+            weights += self.itemsize * self.shape.matrices(strategy.tp, strategy.ep)
         weights += EXPERT_BYTES * self.shape.of_experts(strategy.tp, strategy.ep)
         return self.itemsize * bucket.row_tokens / strategy.cp * values + weights
 
@@ -123,8 +140,10 @@ class MemoryModel:
         matrix = shape.hidden * shape.mlp / strategy.fsdp
         if shape.experts:
             matrix = shape.of_experts(ep=strategy.ep) / (shape.mlp_inputs + 1) / strategy.expert_fsdp
-        elements = max(layers * matrix, has_table * shape.table) / strategy.tp
-        largest = (self.itemsize if shape.adapters else 4) * elements
+        is_frozen = (shape.frozen_experts if shape.experts else shape.frozen) == 1
+        matrix *= shape.matrix_itemsize(self.itemsize) if is_frozen else 4
+        table = (4 if shape.trains_embedding or shape.trains_head else self.itemsize) * shape.table
+        largest = max(layers * matrix, has_table * table) / strategy.tp
         return largest / 2 if strategy.tp * strategy.pp * strategy.fsdp * strategy.ep == 1 else largest
 
 

@@ -68,7 +68,7 @@ class CostModel:
             return UPDATE_BYTES * self.shape.trained_weights / len(self.network.hosts) / self.network.streaming
         seconds = []
         for stage in home.stages:
-            _, trained = self.shape.kept_by(stage.layers, "first" in stage.ends, "last" in stage.ends)
+            trained = self.shape.trained_by(stage.layers, "first" in stage.ends, "last" in stage.ends)
             seconds.append(UPDATE_BYTES * trained / len(stage.devices) / self.network.streaming_of(stage.devices))
         return max(seconds)
 

@@ -36,9 +36,9 @@ def stage_memory(memory: MemoryModel, strategy: Strategy, tokens: int, layers: i
     """On one GPU of a stage with these degrees, which is home to its own master weights. It leaves out the tokens."""
     shape = memory.shape
     bucket = Bucket(tokens, tokens, strategy)
-    resident = memory.resident(*shape.kept_by(layers, position.is_first, position.is_last)) / strategy.devices
-    tables = min(position.is_first + position.is_last, shape.tables)
-    working = layers * memory.own_layer(strategy) + tables * memory.working_table(strategy)
+    resident = memory.resident(layers, position.is_first, position.is_last) / strategy.devices
+    ends = position.is_first, position.is_last
+    working = layers * memory.own_layer(strategy) + memory.working_tables(strategy, *ends)
 
     stream = shape.hidden / strategy.tp
     values = position.in_flight * layers * memory.kept_values(strategy) + BOUNDARY_BUFFERS * stream
@@ -47,7 +47,7 @@ def stage_memory(memory: MemoryModel, strategy: Strategy, tokens: int, layers: i
     kept = memory.itemsize * tokens / strategy.cp * values
 
     in_loss = memory.in_loss(bucket) if position.is_last else 0
-    passing = max(in_loss, memory.in_layer(bucket), memory.in_switch(strategy, layers, tables > 0) - kept)
+    passing = max(in_loss, memory.in_layer(bucket), memory.in_switch(strategy, layers, any(ends)) - kept)
     return Memory(resident, working, kept, passing)
 
 
@@ -72,8 +72,8 @@ def memory_by_program(memory: MemoryModel, bucket: Bucket, home: AnyPlacement) -
 def _resident(memory: MemoryModel, home: AnyPlacement) -> np.ndarray:
     """[devices]: the bytes of master weights and optimizer state."""
     shape = memory.shape
-    resident = np.full(memory.devices, memory.resident(shape.weights, shape.trained_weights) / memory.devices)
+    resident = np.full(memory.devices, memory.resident(shape.layers, True, True) / memory.devices)
     for stage in () if isinstance(home, Placement) else home.stages:
-        own = shape.kept_by(stage.layers, "first" in stage.ends, "last" in stage.ends)
-        resident[[*stage.devices]] = memory.resident(*own) / len(stage.devices)
+        own = memory.resident(stage.layers, "first" in stage.ends, "last" in stage.ends)
+        resident[[*stage.devices]] = own / len(stage.devices)
     return resident

@@ -54,7 +54,8 @@ class SwitchCosts:
         self._overlaps = all(gpu.overlaps for gpu in network.gpus) and len({node.gpus for node in nodes}) == 1
         shape = shape_of(model)
         self.layers = shape.layers
-        self._write_bytes = 2 * (dtype.itemsize * shape.weights + 4 * shape.trained_weights)
+        working = shape.layers * shape.layer_bytes(dtype.itemsize) + dtype.itemsize * shape.tables * shape.table
+        self._write_bytes = 2 * (working + 4 * shape.trained_weights)
 
     def enter(self, home: AnyPlacement, first: AnyPlacement, only: Only = None) -> int:
         """A price, as are the next two."""
@@ -117,12 +118,12 @@ class SwitchCosts:
         self, layout: Callable[..., Layout], here: Placement, there: Placement, gradient: bool, only: Only = None
     ) -> int:
         """Summing a gradient from there to here moves the elements that copying it from here to there does."""
-        itemsize = (FP32 if gradient else self.dtype).itemsize
-        crossing_itemsize = (self.reduce_dtype if gradient else self.dtype).itemsize
         price = 0
         for weight, count in self._counts.items():
             if (gradient and not weight.trained) or (only is not None and weight not in only):
                 continue
+            itemsize = (FP32 if gradient else weight.working_dtype(self.dtype)).itemsize
+            crossing_itemsize = self.reduce_dtype.itemsize if gradient else itemsize
             source = layout(weight, here)
             target = working_layout(weight, there)
             received, crossing = self._lacking(source, target)

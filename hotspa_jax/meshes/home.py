@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from hotspa_jax.meshes.layouts import WeightSpec, home_spec
+from hotspa_jax.meshes.layouts import FP32, WeightSpec, home_spec
 from hotspa_jax.meshes.placement import Placement, factor_mesh
 from hotspa_jax.meshes.stages import AnyPlacement
 from hotspa_jax.reshard.buffers import tile_counts
@@ -130,9 +130,8 @@ class HomeTensor:
     arrays: tuple[HomeArray | None, ...]
 
     @classmethod
-    def of(cls, weight: WeightSpec, home: AnyPlacement, devices: Sequence[jax.Device]) -> Self:
-        """A master weight."""
-        dtype = np.dtype(np.float32)
+    def of(cls, weight: WeightSpec, home: AnyPlacement, devices: Sequence[jax.Device], dtype: np.dtype = FP32) -> Self:
+        """A master weight, or a frozen one."""
 
         def array(kept: WeightSpec | None, inside: Placement, numbers: Sequence[int], first: int) -> HomeArray | None:
             if kept is None:

@@ -18,6 +18,8 @@ ROLES = {"layers": "pp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": 
 SLIGHT_WASTE = 1 / 64
 NESTED_WASTE = 1 / 8
 
+FP32 = np.dtype(np.float32)
+
 Splits = tuple[tuple[int, Axes], ...]  # dimensions, each with the axes that split it
 
 
@@ -27,9 +29,22 @@ class WeightSpec:
     axes: tuple[str, ...]  # a logical name for each dimension
     head_dim: int = 1  # an axis of heads is split between heads only
     ends: tuple[str, ...] = ()  # outside the layers: the ends of a pipeline that use it, "first" or "last"
-    trained: bool = True  # under LoRA only the adapters are
+    trained: bool = True  # or frozen, with no gradient, no optimizer state and no fp32 master
     tensor: str = ""  # its name in a `ds_parallel_config`, if it has one
     split: OwnSplit | None = None  # on a stage that keeps it as such a file says; the home layout ignores it
+    dtype: np.dtype | None = None  # of a quantized matrix's codes or scales, which the run's precision does not change
+    counts_blocks: bool = False  # in its last dimension, as those scales do; tp splits it only into equal shares
+    compressed: bool = False  # whether the cast from home rounds or prunes it
+
+    def working_dtype(self, precision: np.dtype) -> np.dtype:
+        return precision if self.dtype is None else self.dtype
+
+    def home_dtype(self, precision: np.dtype) -> np.dtype:
+        return FP32 if self.trained else self.working_dtype(precision)
+
+    def leaving_dtype(self, precision: np.dtype) -> np.dtype:
+        """The type in which a switch finds it at home. A compressed matrix has been cast by then."""
+        return precision if self.compressed else self.home_dtype(precision)
 
     @property
     def fsdp_dim(self) -> int | None:
@@ -90,6 +105,9 @@ def _range(weight: WeightSpec, dim: int, placement: Placement, virtual_stage: in
         heads = extent // weight.head_dim
         bounds = split_bounds(extent, heads)
         rank = rank * heads // parts
+    elif weight.counts_blocks and dim == len(weight.shape) - 1 and extent % parts:  # shards share blocks
+        bounds = split_bounds(extent, 1)
+        rank = 0 * rank
     else:
         bounds = split_bounds(extent, parts)
     start = bounds[rank]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hotspa_jax.meshes.layouts import Splits, WeightSpec, home_splits
+from hotspa_jax.meshes.layouts import FP32, Splits, WeightSpec, home_splits
 from hotspa_jax.meshes.placement import Placement
 from hotspa_jax.meshes.stages import AnyPlacement, home_parts, working_parts
 from hotspa_jax.meshes.strategy import Bucket
@@ -15,7 +15,6 @@ from hotspa_jax.reshard.parts import Part, PartedMove, Parts
 from hotspa_jax.reshard.plans import Move, Plan
 from hotspa_jax.reshard.transfers import Hosts
 
-FP32 = np.dtype(np.float32)
 REDUCE_DTYPES = {"fp32": FP32, "bf16": np.dtype(jnp.bfloat16)}  # by the config's `reduce_between_hosts`
 HOME = None  # in place of a bucket, at either end of a switch
 
@@ -33,7 +32,7 @@ Moves = dict[tuple[str, str], Move | PartedMove]  # by ("weight" or "gradient", 
 @dataclasses.dataclass(frozen=True)
 class Route:
     weights: Mapping[str, WeightSpec]
-    dtype: np.dtype  # of the working weights; gradients are fp32
+    dtype: np.dtype  # of the working weights that are not quantized; gradients are fp32
     hosts: Hosts
     home: AnyPlacement  # master weights are split inside this placement's boxes
     placements: Mapping[Bucket, AnyPlacement]  # in the order that the buckets run
@@ -49,7 +48,8 @@ class Route:
         moves = {}
         for name, weight in self.weights.items():
             ends = home_parts(weight, self.home), working_parts(weight, first)
-            moves["weight", name] = self._move(weight, *ends, self.dtype, cast_from=FP32)
+            dtype = weight.working_dtype(self.dtype)
+            moves["weight", name] = self._move(weight, *ends, dtype, cast_from=weight.leaving_dtype(self.dtype))
         return moves
 
     def switch(self, here: AnyPlacement, there: AnyPlacement) -> Moves:
@@ -57,7 +57,7 @@ class Route:
         moves = {}
         for name, weight in self.weights.items():
             ends = working_parts(weight, here), working_parts(weight, there)
-            moves["weight", name] = self._move(weight, *ends, self.dtype)
+            moves["weight", name] = self._move(weight, *ends, weight.working_dtype(self.dtype))
             if weight.trained:
                 moves["gradient", name] = self._move(weight, *ends, FP32, summed=True, round_to=self.reduce_dtype)
         return moves

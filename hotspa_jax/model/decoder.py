@@ -10,21 +10,27 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.config.schema import BadKey, Section
+from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.hetu import tensor_of
-from hotspa_jax.meshes.layouts import WeightSpec
+from hotspa_jax.meshes.layouts import FP32, WeightSpec
 from hotspa_jax.meshes.strategy import ExpertSizes
 from hotspa_jax.model import config_json
+from hotspa_jax.model.compression import fitted
 from hotspa_jax.model.lora import FACTORS, Lora
-from hotspa_jax.model.parallel import Auxiliary, Linear, Parallel, Row
+from hotspa_jax.model.parallel import Auxiliary, Linear, Matrix, Parallel, Row
+from hotspa_jax.model.patterns import matching
+from hotspa_jax.model.quantized import CODES, SCALES, Kind
 from hotspa_jax.model.rope import RopeScaling, rotation
 from hotspa_jax.model.stored import Stored
 
 Weights = dict[str, Array]  # by dotted path; those under "layers." are stacked on a leading axis
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+HOW_TRAINED = ("lora", "quantize", "freeze", "compress")  # fields of this trainer's, which no config.json has
 Tree = TypeVar("Tree")
 
 
@@ -57,6 +63,9 @@ class Architecture(Section, abc.ABC):
     initializer_range: PositiveFloat = 0.02
     attention_dropout: Literal[0] = 0  # its masks would depend on the packing
     lora: Lora | None = None
+    quantize: Kind | None = None  # the layers' matrices, under LoRA
+    freeze: tuple[str, ...] = ()  # patterns of weights' names
+    compress: CompressConfig | None = Field(None, exclude=True)  # the config's own section, from `under_compression`
 
     @abc.abstractmethod
     def layer(self, rngs: nnx.Rngs) -> nnx.Module:
@@ -130,7 +139,7 @@ class Architecture(Section, abc.ABC):
 
     def transformers_config(self) -> dict[str, Any]:
         """The config.json of an export, in the spellings that Transformers 4 and 5 both read."""
-        fields = self.model_dump(mode="json", exclude={"lora"}, exclude_none=True)
+        fields = self.model_dump(mode="json", exclude={*HOW_TRAINED}, exclude_none=True)
         fields |= {old: fields[field] for old, field in self.spellings} | {"num_key_value_heads": self.kv_heads}
         if self.partial_rotary_factor == 1 == type(self).model_fields["partial_rotary_factor"].default:
             del fields["partial_rotary_factor"]
@@ -143,6 +152,20 @@ class Architecture(Section, abc.ABC):
                 fields["max_position_embeddings"] = self.context
         fields = config_json.without(fields, self.transformers_ignores)
         return {"architectures": [self.transformers_class or f"{type(self).__name__}ForCausalLM"], **fields}
+
+    def under_compression(self, compress: CompressConfig | None) -> Self:
+        """This model under a config's `compress` section, with the defaults that its shapes decide."""
+        if compress and self.lora:
+            raise InputError(
+                "compress: cannot go with model.lora, since merged adapters would undo it; to save memory use "
+                "model.quantize, and for a small model hotspa export --quantize"
+            )
+        return self.model_copy(update={"compress": compress and fitted(compress, inputs_of_matrices(self))})
+
+    @property
+    def as_merged(self) -> Self:
+        """The model that is left when adapters are merged and quantized matrices widened."""
+        return self.model_copy(update={"lora": None, "quantize": None, "freeze": ()})
 
     @property
     def kv_heads(self) -> int:
@@ -181,6 +204,22 @@ class Architecture(Section, abc.ABC):
         rotary_dims = int(self.head_size * self.partial_rotary_factor)
         return rotation(positions, rotary_dims, self.rope_theta, self.rope_scaling, self.max_position_embeddings)
 
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns or ()
+
+    @field_validator("freeze")
+    @classmethod
+    def _order_does_not_matter(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(set(patterns)))
+
+    @model_validator(mode="after")
+    def _only_frozen_matrices_are_quantized(self) -> Self:
+        if self.quantize and not self.lora:
+            raise BadKey("quantize", "needs model.lora, which freezes the matrices; to train rounded ones use compress")
+        return self
+
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
         heads = self.num_attention_heads
@@ -214,6 +253,11 @@ class Decoder(nnx.Module):
             layer = config.layer(own)
             if config.lora:  # last, so that a seed gives the same base with and without
                 config.lora.adapt(layer, own)
+            for matrix in matrices_of(layer).values():
+                if config.quantize:
+                    matrix.quantize(config.quantize)
+                if config.compress:
+                    matrix.activation_bits = config.compress.activation_bits
             return layer
 
         self.config = config
@@ -279,8 +323,24 @@ def auxiliary_like(config: Architecture) -> Auxiliary | None:
 
 def layer_like(config: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
     """Describe one layer's weights."""
-    specs = weight_specs(config).items()
-    return {name: jax.ShapeDtypeStruct(w.shape[1:], jnp.float32) for name, w in specs if "layers" in w.axes}
+    specs = {name: spec for name, spec in weight_specs(config).items() if "layers" in spec.axes}
+    return {name: jax.ShapeDtypeStruct(spec.shape[1:], spec.working_dtype(FP32)) for name, spec in specs.items()}
+
+
+def matrices_of(layer: nnx.Module) -> dict[str, Matrix]:
+    """The modules that quantizing and compressing apply to, by their weights' names. A router is not among them."""
+    nodes = [(path, node) for path, node in nnx.iter_graph(layer) if isinstance(node, Matrix)]
+    return {".".join(map(str, ("layers", *path, "weight"))): node for path, node in nodes}
+
+
+@functools.cache
+def layer_matrices(config: Architecture) -> dict[str, Matrix]:
+    """The same for a model's stack of layers, with no values."""
+    return matrices_of(_abstract(config).layers)
+
+
+def inputs_of_matrices(config: Architecture) -> dict[str, int]:
+    return {name: matrix.weight.shape[-1] for name, matrix in layer_matrices(config.as_merged).items()}
 
 
 @functools.cache
@@ -295,13 +355,39 @@ def _variables(module: nnx.Module) -> dict[str, Any]:
 @functools.cache
 def weight_specs(config: Architecture) -> dict[str, WeightSpec]:
     """The one description of the weights, from which every layout follows."""
+    trained = _trained(config)
+    compressed = layer_matrices(config) if config.compress and config.compress.changes_weights else {}
     specs = {}
     for name, variable in _variables(_abstract(config)).items():
-        axes = ("layers", *variable.axes) if name.startswith("layers.") else variable.axes
-        trained = config.lora is None or name.endswith(FACTORS)
-        tensor = tensor_of(name, tuple(variable.axes))
-        specs[name] = WeightSpec(variable.shape, axes, config.head_size, _ends(config, name), trained, tensor)
+        specs[name] = WeightSpec(
+            shape=variable.shape,
+            axes=("layers", *variable.axes) if name.startswith("layers.") else variable.axes,
+            head_dim=config.head_size,
+            ends=_ends(config, name),
+            trained=name in trained,
+            tensor="" if name.endswith(SCALES) else tensor_of(name, tuple(variable.axes)),
+            dtype=variable.dtype if name.endswith((CODES, SCALES)) else None,
+            counts_blocks=name.endswith(SCALES),
+            compressed=name in compressed,
+        )
     return specs
+
+
+def weights_matching(config: Architecture, pattern: str, key: str) -> set[str]:
+    """The weights that a pattern of the config's `key` names. A tied head is another name of the embedding."""
+    names = {name: name for name in _variables(_abstract(config))} | {HEAD: config.head}
+    return matching(pattern, names, key)
+
+
+def _trained(config: Architecture) -> set[str]:
+    trained = set(_variables(_abstract(config)))
+    if config.lora:
+        trained = {name for name in trained if name.endswith(FACTORS)}
+        trained.update(*(weights_matching(config, table, "model.lora.train") for table in config.lora.train))
+    trained.difference_update(*(weights_matching(config, pattern, "model.freeze") for pattern in config.freeze))
+    if not trained:
+        raise InputError(f"model.freeze: {', '.join(config.freeze)} leaves no weight to train")
+    return trained
 
 
 def _ends(config: Architecture, name: str) -> tuple[str, ...]:

@@ -76,14 +76,12 @@ def _round(
     weights = _take(gates.ravel(), in_slots[:, None], slots.reshape(-1, 1))
     wanted = (routing.experts.ravel() % experts.own).at[in_slots].get(mode="fill", fill_value=experts.own)
     if ep.size == 1:  # they are sorted already
-        results = experts(rows, weights, _sizes(wanted, experts.own), parallel.kernel)
+        results = experts(rows, weights, _sizes(wanted, experts.own), parallel)
     else:
         rows, weights, wanted = (ep.all_to_all(sent, split=0, join=0) for sent in (rows, weights, wanted))
         order = jnp.argsort(wanted)[:, None]
         back = _inverse(order[:, 0])[:, None]
-        results = experts(
-            _take(rows, order, back), _take(weights, order, back), _sizes(wanted, experts.own), parallel.kernel
-        )
+        results = experts(_take(rows, order, back), _take(weights, order, back), _sizes(wanted, experts.own), parallel)
         results = ep.all_to_all(_take(results, back, order), split=0, join=0)
     return _take(results, slots, (in_slots // per_token)[:, None])
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from hotspa_jax.meshes.strategy import ExpertSizes
 from hotspa_jax.model.expert_parallel import through_experts
-from hotspa_jax.model.parallel import Auxiliary, Matrix, Row, save_for_backward
+from hotspa_jax.model.parallel import Auxiliary, Matrix, Parallel, Row, save_for_backward
 from hotspa_jax.pallas.grouped import grouped_outer_product, grouped_product
 
 
@@ -75,16 +75,16 @@ class Experts(nnx.Module):
     @property
     def own(self) -> int:
         """How many this device has."""
-        return self.gate_proj.weight.shape[0]
+        return self.gate_proj.held.shape[0]
 
-    def __call__(self, x: Array, gates: Array, sizes: Array, kernel: str) -> Array:
+    def __call__(self, x: Array, gates: Array, sizes: Array, parallel: Parallel) -> Array:
         """x: [rows, hidden], sorted by expert -> their outputs times `gates`, as a partial sum over tensor shards
 
         A gate comes before the last product, so that the backward pass has no need of that product's result.
         """
-        gate, up = (save_for_backward(linear(x, sizes, kernel), "mlp") for linear in (self.gate_proj, self.up_proj))
+        gate, up = (save_for_backward(linear(x, sizes, parallel), "mlp") for linear in (self.gate_proj, self.up_proj))
         active = (jax.nn.silu(gate) * up).astype(jnp.float32) * gates[:, None]
-        return self.down_proj(active.astype(x.dtype), sizes, kernel)
+        return self.down_proj(active.astype(x.dtype), sizes, parallel)
 
 
 class GroupedLinear(Matrix):
@@ -96,8 +96,9 @@ class GroupedLinear(Matrix):
         shape = experts, target[1], source[1]
         self.weight = nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=("experts", target[0], source[0]))
 
-    def __call__(self, x: Array, sizes: Array, kernel: str) -> Array:
-        return _product(kernel, x, self.weight[...], self.main_grad, sizes)
+    def __call__(self, x: Array, sizes: Array, parallel: Parallel) -> Array:
+        x = self.inputs(x, parallel.tp, sizes)
+        return _product(parallel.kernel, x, self.widened(x.dtype, parallel.tp), self.main_grad, sizes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

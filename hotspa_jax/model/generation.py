@@ -64,7 +64,7 @@ class Generator:
         self, config: Architecture, weights: Iterable[tuple[str, np.ndarray]], devices: Sequence[jax.Device]
     ) -> None:
         """`weights` are in the type to compute in, with any adapters merged."""
-        self._config = config.model_copy(update={"lora": None})
+        self._config = config.as_merged
         count = config.num_hidden_layers
         self._devices = [devices[n * len(devices) // count] for n in range(count)]
         self._layers: list[Weights] = [{} for _ in range(count)]

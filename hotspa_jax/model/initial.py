@@ -24,6 +24,6 @@ def _draw(config: Architecture, seed: int, arrays: Mapping[str, HomeArray]) -> W
 
     def draw(seed: jax.Array) -> Weights:
         weights = random_weights(config, seed, layers)
-        return {name: array.pad(weights[name]) for name, array in arrays.items()}
+        return {name: array.pad(weights[name].astype(array.dtype)) for name, array in arrays.items()}
 
     return jax.jit(draw, out_shardings={name: array.sharding for name, array in arrays.items()})(seed)

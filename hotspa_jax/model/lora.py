@@ -1,6 +1,6 @@
 """LoRA: the model stays as it is, and each chosen matrix learns a low-rank change, `scale * B @ A`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from flax import nnx
 from pydantic import Field, PositiveFloat, field_validator
@@ -16,6 +16,7 @@ class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
     alpha: PositiveFloat | None = None  # twice the rank
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # every matrix of a layer
+    train: tuple[Literal["embed_tokens", "lm_head"], ...] = ()  # whole, beside the adapters
 
     @property
     def scale(self) -> float:
@@ -38,15 +39,15 @@ class Lora(Section):
             if name in (self.targets or names):
                 linear.adapt(self.rank, self.scale, rngs)
 
-    @field_validator("targets", mode="before")
+    @field_validator("targets", "train", mode="before")
     @classmethod
-    def _one_target_is_a_list(cls, targets: Any) -> Any:
-        return [targets] if isinstance(targets, str) else targets
+    def _one_name_is_a_list(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
-    @field_validator("targets")
+    @field_validator("targets", "train")
     @classmethod
-    def _order_does_not_matter(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return targets and tuple(sorted(set(targets)))
+    def _order_does_not_matter(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return names and tuple(sorted(set(names)))
 
 
 def _name(path: tuple[Any, ...]) -> str:

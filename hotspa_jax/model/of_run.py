@@ -8,7 +8,7 @@ from typing import Any
 from hotspa_jax.distributed.peers import differences
 from hotspa_jax.errors import InputError
 from hotspa_jax.model.config_json import INERT, read_config_json, without
-from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.model.decoder import HOW_TRAINED, Architecture
 from hotspa_jax.model.presets import PRESETS
 from hotspa_jax.model.pretrained import Tensors
 from hotspa_jax.model.settings import ORIGINAL, find_architecture, resolve_architecture, respell
@@ -25,9 +25,10 @@ def recorded_architecture(record: Mapping[str, Any]) -> Architecture:
 def with_new_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """A record, and the defaults of any fields that its model has gained since."""
     try:
-        return recorded_architecture(record).model_dump(mode="json") | dict(record)
+        complete = recorded_architecture(record).model_dump(mode="json")
     except InputError:  # it is damaged, or of a model that is not registered
         return record
+    return complete | dict(record) | {"lora": complete["lora"]}
 
 
 def architecture_of_run(section: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Architecture:
@@ -80,6 +81,7 @@ def _read_as_released(section: Mapping[str, Any]) -> Architecture | None:
     source = section.get("from_pretrained")
     try:
         base = read_config_json(source)[0] if source else PRESETS.get(str(section.get("preset")), {})
+        base = without(base, HOW_TRAINED)
         if base.get("model_type", "llama") == "llama":
             base = without(base, ["sliding_window"])
         model_type = str((base | own).get("model_type", "llama"))

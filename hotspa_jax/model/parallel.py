@@ -5,6 +5,7 @@ attention and the MLP every shard has all those tokens, and its share of the hea
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,9 +16,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from hotspa_jax._old_names import old_model_names
 from hotspa_jax.meshes.groups import Group
+from hotspa_jax.meshes.layouts import ROLES
+from hotspa_jax.model.compression import round_tokens
 from hotspa_jax.model.context import ContextParallel
+from hotspa_jax.model.quantized import Kind, Quantized
 from hotspa_jax.model.rope import rotate
 from hotspa_jax.pallas.kernels import attend
+
+ONE_SHARD = Group()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +83,41 @@ def save_for_backward(x: Array, block: str) -> Array:
 
 
 class Matrix(nnx.Module):
-    """A module with a `weight` that it multiplies by."""
+    """A module with a `weight`, [..., outputs, inputs], that it multiplies by."""
 
+    weight: nnx.Param[Array]
     main_grad: Array | None = None  # in training, a stand-in whose cotangent is the weight's gradient, in fp32
+    quantized: Quantized | None = None
+    activation_bits: int | None = None
+    observer: Callable[..., None] | None = None  # is shown the inputs, to calibrate on
+
+    def quantize(self, kind: Kind) -> None:
+        """Hold codes and scales in place of the weight."""
+        *stacked, target, source = self.weight.axes
+        self.quantized = Quantized(kind, (self.weight.shape[-2], self.weight.shape[-1]), (target, source))
+        codes, scales = self.quantized.encode(self.weight[...])
+        self.weight_codes = nnx.Param(codes, axes=self.weight.axes)
+        self.weight_scales = nnx.Param(scales, axes=(*stacked, target, self.quantized.axis_of_blocks))
+        del self.weight
+
+    @property
+    def held(self) -> nnx.Param[Array]:
+        """The weight, or its codes."""
+        return self.weight_codes if self.quantized else self.weight
+
+    def widened(self, dtype: jnp.dtype, tp: Group) -> Array:
+        """This tensor shard's weight. A quantized one is this wide only while a product needs it."""
+        if not self.quantized:
+            return self.weight[...]
+        return self.quantized.decode(self.weight_codes[...], self.weight_scales[...], tp).astype(dtype)
+
+    def inputs(self, x: Array, tp: Group, *grouping: Array) -> Array:
+        """x, as it is multiplied."""
+        if self.activation_bits:
+            x = round_tokens(x, self.activation_bits, tp if self.held.axes[-1] in ROLES else ONE_SHARD)
+        if self.observer:
+            self.observer(x, *grouping)
+        return x
 
 
 class Linear(Matrix):
@@ -104,9 +142,10 @@ class Linear(Matrix):
         self.lora_B = nnx.Param(jnp.zeros((outputs, rank)), axes=(target, "rank"))
         self.lora_scale = scale
 
-    def product(self, x: Array) -> Array:
+    def product(self, x: Array, tp: Group = ONE_SHARD) -> Array:
         """[tokens, source] -> [tokens, target], with the adapter and without the bias."""
-        weight = self.weight[...]
+        x = self.inputs(x, tp)
+        weight = self.widened(x.dtype, tp)
         y = _product(x, weight) if self.main_grad is None else _product_with_main_grad(x, weight, self.main_grad)
         return self.add_adapter(y, x)
 
@@ -127,12 +166,13 @@ def column_parallel(x: Array, row: Row, *linears: Linear) -> list[Array]:
     x: [tokens/tp, hidden] -> [tokens, target/tp] for each of `linears`
     """
     x = row.parallel.tp.all_gather(x)
-    return [linear.add_bias(linear.product(x)) for linear in linears]
+    return [linear.add_bias(linear.product(x, row.parallel.tp)) for linear in linears]
 
 
 def row_parallel(x: Array, row: Row, linear: Linear) -> Array:
     """Megatron's RowParallelLinear. x: [tokens, source/tp] -> [tokens/tp, hidden]"""
-    return linear.add_bias(row.parallel.tp.reduce_scatter(linear.product(x)))
+    tp = row.parallel.tp
+    return linear.add_bias(tp.reduce_scatter(linear.product(x, tp)))
 
 
 def _product(x: Array, weight: Array) -> Array:

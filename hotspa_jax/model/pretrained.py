@@ -1,6 +1,5 @@
 """Reads a Hugging Face checkpoint's safetensors straight into device shards."""
 
-import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +12,7 @@ from hotspa_jax.hub import find_file
 from hotspa_jax.meshes.home import HomeTensor, Value
 from hotspa_jax.model.config_json import read_config_json
 from hotspa_jax.model.decoder import EMBEDDING, HEAD, Architecture, weight_specs
-from hotspa_jax.model.initial import draw_weights
-from hotspa_jax.model.lora import FACTORS
+from hotspa_jax.model.loading import load_weights
 from hotspa_jax.model.stored import Stored, numbered_paths
 from hotspa_jax.storage import read_json
 
@@ -81,7 +79,7 @@ class Pretrained:
 
     def __init__(self, source: str, config: Architecture) -> None:
         self._config = config
-        self._specs = {name: spec for name, spec in weight_specs(config).items() if not name.endswith(FACTORS)}
+        self._specs = weight_specs(config.as_merged)
         where = f"model.from_pretrained: {source}"
         tensors = Tensors(source, config)
         tables = {EMBEDDING: tensors.embedding, HEAD: tensors.head}
@@ -106,10 +104,8 @@ class Pretrained:
             log.warning("%s: the model has no use for %d tensors, such as %s", source, len(unused), unused[0])
 
     def load(self, home: Mapping[str, HomeTensor], seed: int = 0) -> dict[str, Value]:
-        """Read the weights as fp32. Each process reads only its own devices' slices. `seed` is for LoRA's adapters."""
-        adapters = {name: tensor for name, tensor in home.items() if name not in self._specs}
-        read = {name: home[name].fill(functools.partial(self._read, name)) for name in self._specs}
-        return draw_weights(self._config, seed, adapters) | read
+        """`seed` is for LoRA's adapters."""
+        return load_weights(self._config, self._read, home, seed)
 
     def _read(self, name: str, index: Any) -> np.ndarray:
         stack = self._paths[name].ndim

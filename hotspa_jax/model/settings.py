@@ -9,7 +9,7 @@ from typing import Any
 from hotspa_jax.config.schema import BadKey
 from hotspa_jax.errors import InputError
 from hotspa_jax.model.config_json import INERT, read_config_json, without
-from hotspa_jax.model.decoder import Architecture, weight_specs
+from hotspa_jax.model.decoder import HOW_TRAINED, Architecture, weight_specs
 from hotspa_jax.model.gemma3 import Gemma3
 from hotspa_jax.model.generation_config import GENERATION_FIELDS
 from hotspa_jax.model.gpt2 import GPT2
@@ -56,6 +56,8 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
     where = "the config"
     if source is not None and preset is not None:
         raise InputError(f"model: give from_pretrained ({source}) or preset ({preset}), not both")
+    if "compress" in own:
+        raise InputError("model.compress: is a section of its own, beside model")
     if preset is not None:
         if str(preset) not in PRESETS:
             raise InputError(f"model.preset: there is no {preset!r}; the presets are {', '.join(PRESETS)}")
@@ -78,8 +80,8 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
     own = respell(own, architecture) | {key: section[key] for key in INERT & {*section} & {*architecture.model_fields}}
     fields = {key: value for key, value in base.items() if key in architecture.model_fields} | own
     model = architecture.parse(fields | {"model_type": model_type}, where, prefix=("model",))
-    if model.lora:
-        weight_specs(model)  # only a built layer can tell whether it has the targets
+    if model.lora or model.freeze:
+        weight_specs(model)  # only a built model can tell whether it has the weights that they name
     return _with_original_context(model, base, is_new_scaling="rope_scaling" in own) if base else model
 
 
@@ -143,7 +145,7 @@ def _read_as(model_type: str, architecture: type[Architecture], stored: dict[str
     is_built_in = BUILT_IN.get(model_type) is architecture
     # A model of the user's own that is put onto a checkpoint is a variation of that checkpoint's model.
     read_type = model_type if is_built_in else stored_type
-    stored = without(stored, ["lora"])  # a setting of this trainer's, which means nothing to Transformers
+    stored = without(stored, HOW_TRAINED)
     try:
         fields = architecture.from_transformers(stored | {"model_type": read_type})
     except BadKey as error:

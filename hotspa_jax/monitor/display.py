@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -22,7 +23,8 @@ RECENT_STEPS = 20
 
 
 def weight_count(route: Route) -> str:
-    total = sum(math.prod(weight.shape) for weight in route.weights.values())
+    held = {name: weight for name, weight in route.weights.items() if not weight.counts_blocks}
+    total = sum(math.prod(weight.shape) * (2 if weight.dtype == np.uint8 else 1) for weight in held.values())
     trained = sum(math.prod(weight.shape) for weight in route.trained.values())
     return f"{total:,} weights, {trained:,} trained" if trained < total else f"{total:,} weights"
 

@@ -34,7 +34,7 @@ def warn_of_unlearnable_stop(config: Config, corpus: Corpus, head: Value, home: 
                 "%s (id %d) ends the answers, but its row of the model's head is like that of %d other tokens, as in "
                 "a base model that never saw it. LoRA freezes the head, so the model cannot learn to stop; start from "
                 "the instruction-tuned model, use a template that ends turns with the model's own end token, "
-                "or train without model.lora",
+                "or train the tables too, with model.lora.train",
                 name,
                 token,
                 twins,

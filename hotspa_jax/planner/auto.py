@@ -25,6 +25,7 @@ from hotspa_jax.meshes.buckets import resolve_buckets, settings_of
 from hotspa_jax.meshes.devices import memory_pool
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.model.of_run import with_new_fields
 from hotspa_jax.planner.job import Job
 from hotspa_jax.planner.shortfall import nothing_fits
 from hotspa_jax.planner.stage_options import Rooms
@@ -150,6 +151,7 @@ class Auto:
                 log.warning("planning again, because %s has changed since it was written", self._path)
                 return None
             was_for = {"reduce_between_hosts": "fp32"} | plan["made_for"]  # older versions had no such key
+            was_for["model"] = with_new_fields(was_for["model"])
             if change := next(peers.differences(was_for, json.loads(json.dumps(made_for))), None):
                 log.warning("planning again, because %s was %s and is now %s", *change)
                 return None

@@ -158,15 +158,16 @@ class StagePrices:
         itemsize = self._costs.dtype.itemsize
         grid = np.arange(degrees.devices).reshape(degrees)
 
-        def seconds(copies: np.ndarray, weights: float, trained: float) -> float:
-            """copies: [groups, members] of devices that each work on the same `weights`"""
-            moves = link(*network.gather(copies).max(axis=0)).seconds(itemsize * weights + 4 * trained)
+        def seconds(copies: np.ndarray, size: float, trained: float) -> float:
+            """copies: [groups, members] of devices that each work on the same weights, of `size` bytes"""
+            moves = link(*network.gather(copies).max(axis=0)).seconds(size + 4 * trained)
             return moves + UPDATE_BYTES * trained / copies.shape[1] / network.streaming
 
         of_a_layer = grid.transpose(1, 3, 0, 2).reshape(degrees.fsdp * degrees.tp, -1)
-        layer = seconds(of_a_layer, shape.matrices(degrees.tp) / degrees.fsdp, shape.trained(degrees.tp) / degrees.fsdp)
+        size = shape.layer_bytes(itemsize, degrees.tp)
+        layer = seconds(of_a_layer, size / degrees.fsdp, shape.trained(degrees.tp) / degrees.fsdp)
         table = shape.table / degrees.tp
-        return layer, seconds(grid.reshape(-1, degrees.tp).T, table, 0 if shape.adapters else table)
+        return layer, seconds(grid.reshape(-1, degrees.tp).T, itemsize * table, table if shape.trains_head else 0)
 
 
 def runs_of(nodes: Sequence[Node]) -> list[tuple[Node, range]]:

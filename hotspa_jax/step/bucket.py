@@ -277,6 +277,7 @@ class BucketProgram:
             cp = ContextParallel(group(split.ulysses, role="cp"), group(split.kv_gather, role="cp"))
             return build(
                 model=self.model,
+                dtype=self.dtype,
                 strategy=self.bucket.strategy,
                 parallel=Parallel(self.kernel, group(placement.tp, role="tp"), cp, group(placement.ep, role="ep")),
                 fsdp=fsdp,
@@ -310,7 +311,9 @@ class BucketProgram:
 
     def _buffers(self, dtype: np.dtype) -> dict[str, jax.ShapeDtypeStruct]:
         return {
-            name: abstract_buffers(working_layout(spec, self.placement).buffer_shape, dtype, self.mesh)
+            name: abstract_buffers(
+                working_layout(spec, self.placement).buffer_shape, spec.working_dtype(dtype), self.mesh
+            )
             for name, spec in self.specs.items()
         }
 

@@ -15,6 +15,7 @@ from hotspa_jax.reshard.buffers import flat_mesh
 from hotspa_jax.reshard.parted_switch import PartedSwitch, switch_for
 from hotspa_jax.reshard.switch import Switch
 from hotspa_jax.step.bucket import Call
+from hotspa_jax.step.cast import Cast
 from hotspa_jax.step.feed import warm_up_calls
 from hotspa_jax.step.process_sum import ProcessSum
 from hotspa_jax.step.spec import Program, StepSpec
@@ -40,6 +41,7 @@ class CompiledStep:
         self.residuals: dict[Bucket, Callable[[], Any]] = {}
         self.scores: dict[Bucket, Callable[[], Any]] = {}  # and this an evaluation's
         self.process_sum = ProcessSum(flat_mesh(spec.hardware.devices))
+        self.cast = Cast(spec)
         self.tallies = Tallies(spec.model, flat_mesh(spec.hardware.devices))
         self._legs_taken: set[Hashable] = set()
         self._warmed: set[Runner] = set()
@@ -68,6 +70,7 @@ class CompiledStep:
         for bucket, program in to_train.items():
             self.zeros[bucket] = program.compile_zeros()
             self.residuals[bucket] = program.compile_residuals()
+        self.cast.compile()
         if to_train:
             self.tallies.compile()
         for bucket, program in to_evaluate.items():

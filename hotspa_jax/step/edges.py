@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.lanes import own_row
 from hotspa_jax.meshes.layouts import Splits
-from hotspa_jax.meshes.route import FP32
 from hotspa_jax.model.decoder import Weights
 from hotspa_jax.step.bucket import BucketProgram, MicroBatches
 from hotspa_jax.step.stack import Carry, Index, LayerStack, Span, add_terms, put, take
@@ -30,9 +29,9 @@ from hotspa_jax.step.tallies import Scales
 class HomeShards:
     """The collectives between a layer's matrix and its shards in the home layout."""
 
-    def __init__(self, groups: Mapping[str, list[tuple[int, Group]]], dtype: np.dtype) -> None:
+    def __init__(self, groups: Mapping[str, list[tuple[int, Group]]], dtypes: Mapping[str, np.dtype]) -> None:
         self._groups = groups  # for each matrix, the devices that split each dimension
-        self._dtype = dtype
+        self._dtypes = dtypes
 
     def __contains__(self, name: str) -> bool:
         return name in self._groups
@@ -40,7 +39,7 @@ class HomeShards:
     def all_gather(self, name: str, shard: Array) -> Array:
         if name not in self:
             return shard
-        matrix = shard.astype(self._dtype)
+        matrix = shard.astype(self._dtypes[name])
         for dim, group in self._groups[name]:
             matrix = group.all_gather(matrix, dim)
         return matrix
@@ -56,7 +55,7 @@ class HomeShards:
         return [ranks.get(dim, 0) * size for dim, size in enumerate(shard.shape)]
 
 
-UNSHARDED = HomeShards({}, FP32)
+UNSHARDED = HomeShards({}, {})
 
 
 class GatheringStack(LayerStack):
@@ -98,6 +97,14 @@ class EdgeProgram:
     streamed: Mapping[str, Splits]
     home: Mapping[str, jax.ShapeDtypeStruct]
 
+    @property
+    def shards_like(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The streamed matrices, as they leave home."""
+        specs = self.bucket.specs
+        return {
+            name: self.home[name].update(dtype=specs[name].leaving_dtype(self.bucket.dtype)) for name in self.streamed
+        }
+
     def trace(self) -> jax.stages.Traced:
         """`(master, stacks, weights, *sums, rows, does, scales) -> (stacks, sums)`
 
@@ -106,7 +113,7 @@ class EdgeProgram:
         """
         mesh = self.bucket.mesh
         per_device = P(mesh.axis_names)
-        master = {name: self.home[name] for name in self.streamed}
+        master = self.shards_like
         weights, *sums, rows, _, scales = self.bucket.arguments_like
         stacks = {name: weights.pop(name) for name in self.streamed}
         does = jax.ShapeDtypeStruct((2,), np.bool_, sharding=NamedSharding(mesh, P()))
@@ -152,7 +159,7 @@ class EdgeProgram:
         assert isinstance(stage, TrainingStage)
         group = functools.partial(Group.of, placement=program.placement, hosts=program.gloo_hosts, role="home")
         groups = {name: [(dim - 1, group(axes)) for dim, axes in splits] for name, splits in self.streamed.items()}
-        shards = HomeShards(groups, program.dtype)
+        shards = HomeShards(groups, {name: stack.dtype for name, stack in stacks.items()})
 
         def over(layers: LayerStack) -> TrainingStage:
             other = copy.copy(stage)

@@ -51,6 +51,7 @@ def training_step(
     log = _Log(step, device)
     programs = step.spec.programs
     held = {bucket: footprint(programs[bucket], step.training[bucket], device) for bucket in path}
+    cast = log.cast()
     log.switch((HOME, Edge(path[0]) if gathers else path[0]))
     if gathers:
         log.run(step.stacks[path[0]], {("weight", name): like for name, like in step.stacks[path[0]].out_info.items()})
@@ -69,6 +70,7 @@ def training_step(
         if following is HOME:
             log.drop(("weight", name) for name in step.spec.home)
         log.switch((Edge(bucket) if closes else bucket, following))
+    log.drop(cast)
     for program in update.programs(device):
         scalars = [like for like in jax.tree.leaves(program.out_info) if not like.shape]
         log.run(program, {(program, number): like for number, like in enumerate(scalars)})
@@ -78,6 +80,7 @@ def training_step(
 
 def evaluation(step: CompiledStep, buckets: Sequence[Bucket], device: int = 0) -> list[Launch]:
     log = _Log(step, device)
+    cast = log.cast()
     log.allocate({"loss": 4})
     for bucket in buckets:
         log.switch((HOME, bucket))
@@ -88,7 +91,7 @@ def evaluation(step: CompiledStep, buckets: Sequence[Bucket], device: int = 0) -
         log.call(step.spec.scoring[bucket], runner)
         log.drop(scores)
         log.drop(("weight", name) for name in step.spec.home)
-    log.drop(["loss"])
+    log.drop(["loss", *cast])
     return log.launches
 
 
@@ -114,6 +117,14 @@ class _Log:
         """Record a program's launch. `outputs` leaves out those that take over a donated argument."""
         sizes = dict(zip(outputs, device_bytes(list(outputs.values())), strict=True))
         self.allocate(sizes, temporaries_of(program, sum(sizes.values())))
+
+    def cast(self) -> list[Hashable]:
+        """Record the cast under `compress`, and return the names of its results."""
+        if (program := self._step.cast.program_on(self._device)) is None:
+            return []
+        results: dict[Hashable, Any] = {("cast", name): like for name, like in program.out_info.items()}
+        self.run(program, results)
+        return list(results)
 
     def zeros(self, sizes: Mapping[Any, int]) -> None:
         self.allocate(sizes, [ADDRESS_BYTES * len(sizes)])

@@ -12,7 +12,7 @@ from hotspa_jax.costs.allocator import pool_needed
 from hotspa_jax.errors import RunError
 from hotspa_jax.meshes.route import HOME
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.reshard.switch import peak_of
+from hotspa_jax.reshard.switch import peak_of, temporaries_of
 from hotspa_jax.step.compiled import CompiledStep
 from hotspa_jax.step.footprint import device_bytes, footprint, held_bytes, unlike_devices
 from hotspa_jax.step.launches import every_series
@@ -51,19 +51,27 @@ def peaks_on(step: CompiledStep, update: Update, device: int) -> Peaks:
     """Read the peaks of the device of this number from a compiled step and a compiled update."""
     spec = step.spec
     resident = sum(update.resident(device))
-    buckets = {b: resident + footprint(spec.programs[b], runner, device).peak for b, runner in step.training.items()}
+    cast = step.cast.program_on(device)
+    at_home = resident + (sum(device_bytes(cast.out_info)) if cast else 0)
+    buckets = {b: at_home + footprint(spec.programs[b], runner, device).peak for b, runner in step.training.items()}
     for bucket, program in step.edges.items():  # some of the master weights are among its arguments
-        shards = sum(device_bytes([spec.home[name] for name in spec.edges[bucket].streamed]))
-        buckets[bucket] = max(buckets[bucket], resident + held_bytes(program) - shards)
-    # Where the first strategy works on the master weights as they lie, it has no copy of its own.
-    first = next(iter(buckets))
-    buckets[first] -= step.switches[HOME, first].kept_bytes(device)
+        shards = sum(device_bytes(spec.edges[bucket].shards_like))
+        buckets[bucket] = max(buckets[bucket], at_home + held_bytes(program) - shards)
+    # Where the first placement works on weights as they lie at home, its buckets have no copy of their own.
+    placements = spec.route.placements
+    first = next(iter(placements))
+    alike = [bucket for bucket in placements if placements[bucket] == placements[first]]
+    for bucket in alike:
+        buckets[bucket] -= step.switches[HOME, first].kept_bytes(device)
     switches = max(
         peak_of(switch.allocations(device), switch.kept_bytes(device), frees_sources=here is not HOME)
         for (here, there), switch in step.switches.items()
+        if not (here in alike and there in alike)  # between which nothing moves
     )
+    if cast:
+        switches = max(switches, sum(temporaries_of(cast, at_home - resident)))
     updating = update.frozen_bytes(device) + held_bytes(update.programs(device)[-1])
-    peaks = Peaks(resident, buckets, resident + switches, updating)
+    peaks = Peaks(resident, buckets, at_home + switches, updating)
     if spec.hardware.platform == "cpu":  # it has virtual memory, and no pool
         return peaks
     pool = pool_needed(every_series(step, update, device), tail_last=_partitions_the_pool())

@@ -1,5 +1,6 @@
 """Moves master weights or the optimizer's state from one home layout to another."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from hotspa_jax.meshes.home import HomeTensor, Value
-from hotspa_jax.meshes.layouts import dividing_spec
+from hotspa_jax.meshes.layouts import FP32, dividing_spec
 from hotspa_jax.meshes.placement import Placement
 from hotspa_jax.model.decoder import Weights
 from hotspa_jax.reshard.parted_switch import switch_for
@@ -43,16 +44,22 @@ class Rehome(Generic[Key]):
 
 
 def whole_copy(spec: StepSpec, weights: Mapping[str, Value]) -> Weights:
-    """Copy each master weight to one array of its true shape, split over every factor that divides a dimension."""
+    """Copy each weight to one array of its true shape, split over every factor that divides a dimension.
+
+    The copies are fp32, but for quantized matrices.
+    """
     inside = spec.route.home
     if not isinstance(inside, Placement):
         inside = Placement(spec.mesh.devices.shape, virtual_stages=(), tp=(), cp=(), fsdp=(), pp=())
+    here = {}
     whole = {}
-    for name, tensor in spec.home_tensors.items():
-        sharding = NamedSharding(spec.mesh, dividing_spec(spec.route.weights[name], inside))
-        whole[name] = HomeTensor.whole(tensor.shape, tensor.dtype, sharding)
-    copies = jax.tree.map(jnp.copy, dict(weights))
-    Rehome(spec.home_tensors, whole, spec.hardware)(copies)
+    copies = {}
+    for name, weight in spec.route.weights.items():
+        dtype = weight.working_dtype(FP32)
+        here[name] = HomeTensor.of(weight, spec.route.home, spec.hardware.devices, dtype)
+        whole[name] = HomeTensor.whole(weight.shape, dtype, NamedSharding(spec.mesh, dividing_spec(weight, inside)))
+        copies[name] = jax.tree.map(functools.partial(jnp.array, dtype=dtype), weights[name])
+    Rehome(here, whole, spec.hardware)(copies)
     return copies
 
 

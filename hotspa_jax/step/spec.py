@@ -15,7 +15,7 @@ from hotspa_jax.meshes.placement import device_factors, factor_mesh
 from hotspa_jax.meshes.route import FP32, HOME, Edge, Leg, Moves
 from hotspa_jax.meshes.stages import StagedPlacement
 from hotspa_jax.meshes.strategy import Bucket, rows_per_call
-from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.loss import CROSS_ENTROPY, TokenLoss
 from hotspa_jax.step.bucket import BucketProgram
 from hotspa_jax.step.edges import EdgeProgram
@@ -43,13 +43,17 @@ class StepSpec:
     ) -> None:
         self.model = model
         self.hardware = hardware
+        # A stage that is home to weights updates them, so it needs some that are trained.
+        home_follows_stages &= any(weight.trained and not weight.ends for weight in weight_specs(model).values())
         cost_model = CostModel(model, dtype, hardware.network, reduce_between_hosts, home_follows_stages)
         self.costs = RouteCosts(cost_model, buckets)
         self.route = self.costs.route
         self.mesh = factor_mesh(hardware.devices, device_factors(hardware.hosts))
         # The master weights. At home, they and their gradient are ordinary global arrays, perhaps padded.
-        weights = self.route.weights
-        self.home_tensors = {name: HomeTensor.of(weights[name], self.route.home, hardware.devices) for name in weights}
+        self.home_tensors = {
+            name: HomeTensor.of(weight, self.route.home, hardware.devices, weight.home_dtype(dtype))
+            for name, weight in self.route.weights.items()
+        }
         self.home = {name: tensor.like for name, tensor in self.home_tensors.items()}
         self.programs: dict[Bucket, Program] = {}
         self.edges: dict[Bucket, EdgeProgram] = {}

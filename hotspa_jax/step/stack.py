@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hotspa_jax.model.decoder import Weights
+from hotspa_jax.model.quantized import CODES
 from hotspa_jax.step.overlap import order_of_use, overlapped
 
 Index = Array | int
@@ -82,7 +83,7 @@ class LayerStack:
 
     def _first_needed(self, layer: Callable[[Weights], object]) -> list[str]:
         """The matrix to gather during the layer before, if any. A layer's own products hide the gathers of the rest."""
-        sharded = [name for name in self._stacks if name in self._fsdp and name.endswith(".weight")]
+        sharded = [name for name in self._stacks if name in self._fsdp and name.endswith((".weight", CODES))]
         if not (self._overlap and sharded):
             return []
         used = order_of_use(layer, jax.eval_shape(self.weights, 0))

@@ -67,6 +67,7 @@ class Stage:
     def __init__(
         self,
         model: Architecture,
+        dtype: np.dtype,
         strategy: Strategy,
         parallel: Parallel,
         fsdp: Shards,
@@ -96,7 +97,7 @@ class Stage:
         self.own_tokens = shape.tokens // shape.degree // strategy.tp
         self.vocabulary = VocabParallel(model.vocab_size, parallel.tp, model.to_logits, loss)
         self.halves = Halves.of(shape.tokens, strategy.tp, shape.degree, overlap and runs_in_halves(model))
-        self._x = jnp.zeros((self.own_tokens, model.hidden_size), next(iter(weights.values())).dtype)
+        self._x = jnp.zeros((self.own_tokens, model.hidden_size), dtype)
         self._places: list[Place] = []  # of a layer's residuals
 
     def start(self, gradient: Weights, residuals: list[Array], loss: Array) -> State:
@@ -236,14 +237,18 @@ class TrainingStage(Stage):
             weights = {name: x.astype(jnp.float32) for name, x in self._part_weights("embedded").items()}
             _, pullback = jax.vjp(functools.partial(self._embedded, work), weights, self._look_up(work))
             d_weights, dx = pullback(state.x)
-            gradient = state.gradient | {name: state.gradient[name] + d_weights[name] for name in d_weights}
+            trained = sorted(d_weights.keys() & self.trained)
+            gradient = state.gradient | {name: state.gradient[name] + d_weights[name] for name in trained}
+            if EMBEDDING not in self.trained:
+                return state._replace(gradient=gradient)
             tokens = self._shard(work).tokens
             if self.model.id_without_gradient is not None:
                 tokens = jnp.where(tokens == self.model.id_without_gradient, -1, tokens)  # which no shard has
             table = self.vocabulary.embed_backward(self._accumulator(gradient, EMBEDDING), tokens, dx)
             return state._replace(gradient=self._with_accumulator(gradient, EMBEDDING, table))
 
-        return when(EMBEDDING in self.trained and self.is_first(work), embed, state)
+        trains_any = any(name == EMBEDDING or name.startswith("embedded.") for name in self.trained)
+        return when(trains_any and self.is_first(work), embed, state)
 
     def _layers_backward(self, work: Pass, span: Span, state: State) -> State:
         """Run a span backward. Each layer's gradient is added as it comes, so no second gradient ever exists."""

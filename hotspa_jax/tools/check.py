@@ -43,7 +43,7 @@ def check(
     hosts = hosts or -(-gpus // sheet.gpus)
     if gpus % hosts:
         raise InputError(f"--gpus {gpus} cannot be shared equally among {hosts} hosts; set --hosts")
-    model = resolve_architecture(config.model)
+    model = resolve_architecture(config.model).under_compression(config.compress)
     check_context(model, config.max_len)
     dtype = DTYPES[config.precision]
     buckets = resolve_buckets(config.buckets, gpus, model)

@@ -32,12 +32,12 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
     start_backend(None)  # to join the job; only the checkpoint can say which devices it takes
     run = StoredRun(folder)
     config = with_overrides(run.config, overrides, f"the config of {run.folder}")
-    model = run.architecture
+    model = run.architecture.under_compression(config.compress)
     for key, before, now in peers.differences(run.config.model, config.model):
         raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
     if not config.buckets:
         raise InputError("buckets: auto is for a run's start; leave it out, and the run's own buckets serve")
-    peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision"}))
+    peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision", "compress"}))
     start_backend(config.cpu_devices)
     devices, hosts = job_devices(config.cpu_devices)
     hardware = Hardware.of(config, model, devices, hosts)
@@ -55,6 +55,7 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
         with peers.together():
             weights = run.weights(step.spec.home_tensors)
         step.compile(training=False, evaluation=True)
+        weights = step.cast(weights, run.step, run.checkpoint.record.steps)
         with watchdog.watching(run.step, "evaluating", config.watch.timeout_on(hardware.platform)):
             return {"step": run.step, **held_out.score(step, weights), "data": held_out.corpus.summary}
 

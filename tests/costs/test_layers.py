@@ -41,7 +41,7 @@ def test_the_backward_pass_has_twice_the_products_and_those_that_it_redoes(remat
 def test_products_follow_the_shards_the_precision_and_what_is_trained():
     assert seconds(MULTIPLIER, tp=2, cp=2) == [5 * 576, 10 * 576]
     assert seconds(MULTIPLIER, itemsize=4) == [80 * 576, 160 * 576]
-    assert seconds(MULTIPLIER, SHAPE._replace(adapters=24)) == [20 * 600, 20 * 624]
+    assert seconds(MULTIPLIER, SHAPE._replace(adapters=24, frozen=1)) == [20 * 600, 20 * 624]
 
 
 def test_attention_pays_for_whole_blocks_and_for_padded_heads():
@@ -86,4 +86,4 @@ def test_a_small_layer_waits_for_its_launch_and_a_cell_for_its_slowest_gpu():
 def test_the_head_has_no_gradient_of_its_own_under_lora():
     cell = StageGpus((MULTIPLIER,))
     assert LayerCosts(SHAPE, 2, tp=2).head(cell, 10).tolist() == [8000, 16000]
-    assert LayerCosts(SHAPE._replace(adapters=24), 2, tp=2).head(cell, 10).tolist() == [8000, 8000]
+    assert LayerCosts(SHAPE._replace(trains_head=False), 2, tp=2).head(cell, 10).tolist() == [8000, 8000]

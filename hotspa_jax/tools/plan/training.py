@@ -50,7 +50,7 @@ class TrainingTask:
         if planner.cluster is None:
             raise InputError("--cluster FILE is required, unless the config has planner.cluster")
         cluster = read_cluster(planner.cluster)
-        self._model = resolve_architecture(config.model)
+        self._model = resolve_architecture(config.model).under_compression(config.compress)
         longest = own.max_len if own.buckets else self._model.context
         config = config.model_copy(update={"planner": planner}).for_context(longest)
         check_context(self._model, config.max_len)
