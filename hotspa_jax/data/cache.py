@@ -39,7 +39,7 @@ def open_cached(
     try:
         if not folder.exists():  # before the lock, so that a built cache may be read-only
             old = old_folder(sources, tokenizer, reading, cache_dir)
-            if old.exists() and (store := adopt(old, sources, tokenizer, reading)):
+            if reading.kind == "documents" and old.exists() and (store := adopt(old, sources, tokenizer, reading)):
                 return store
             with _locked(folder, console):
                 if not folder.exists():
@@ -59,7 +59,8 @@ def old_folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Readin
 
 
 def _folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Path) -> Path:
-    return _named(cache_dir, [*_inputs(sources, tokenizer.fingerprint, reading), reading.rules])
+    kind = [] if reading.kind == "documents" else [reading.kind]  # so that caches of documents keep their names
+    return _named(cache_dir, [*_inputs(sources, tokenizer.fingerprint, reading), reading.rules, *kind])
 
 
 def _inputs(sources: list[Source], fingerprint: object, reading: Reading) -> list[object]:

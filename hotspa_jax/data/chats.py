@@ -42,6 +42,11 @@ class ChatTemplate:
             raise InputError(str(error)) from None
         return self._tokenizer.encode([text])[0].astype(np.int32)
 
+    def before_answer(self, chat: Chat) -> np.ndarray:
+        """The same for a record's chat, with its tools and other variables."""
+        text = self._render(chat._replace(turns=[]), _TRAINING_DATE)["text"]
+        return self._tokenizer.encode([text])[0].astype(np.int32)
+
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an answer."""
@@ -108,7 +113,7 @@ class ChatTemplate:
 def encode_completion(tokenizer: Tokenizer, record: Completion) -> Tokens:
     """One text, framed as any other, whose prompt is not trained. A token that lies across the two is."""
     ids, _ = tokenizer.documents([record.prompt + record.completion])
-    return Tokens(ids, np.arange(len(ids)) >= _shared(ids[:-1], tokenizer.prompt(record.prompt)))
+    return Tokens(ids, np.arange(len(ids)) >= shared_start(ids[:-1], tokenizer.prompt(record.prompt)))
 
 
 def as_completion(chat: Chat) -> Completion:
@@ -117,7 +122,7 @@ def as_completion(chat: Chat) -> Completion:
     return Completion("".join(f"{paragraph}\n\n" for paragraph in prompt), answer)
 
 
-def _shared(a: np.ndarray, b: np.ndarray) -> int:
+def shared_start(a: np.ndarray, b: np.ndarray) -> int:
     """How many tokens two sequences have in common at their start."""
     size = min(len(a), len(b))
     return int(np.append(a[:size] != b[:size], True).argmax())

@@ -1,8 +1,9 @@
 """A corpus: numbered documents of at most `max_len` tokens, read on demand."""
 
+import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,19 @@ from rich.console import Console
 
 from hotspa_jax.config import Config, DataConfig
 from hotspa_jax.config.data import path_of, weight_of
+from hotspa_jax.config.objective import RecordKind
+from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.cache import old_folder, open_cached
 from hotspa_jax.data.encode import Encoder
+from hotspa_jax.data.extras import Extras, Origin, by_document, digest_of, extras_of
 from hotspa_jax.data.index import Index
+from hotspa_jax.data.kinds import Parse, own_records, parse_record
 from hotspa_jax.data.mixture import Mixture
 from hotspa_jax.data.old_cache import old_digest
-from hotspa_jax.data.reading import FIRST_RULES, RULES, Place, Reading, Trap, trap_warnings
-from hotspa_jax.data.records import own_records
-from hotspa_jax.data.sources import CACHE_ENTRIES, Skipped, Source, Written, find_sources
+from hotspa_jax.data.reading import FIRST_RULES, RULES, Place, Reading, Trap, Traps, trap_warnings
+from hotspa_jax.data.sources import CACHE_ENTRIES, Skipped, Source, Written, find_sources, read_records
 from hotspa_jax.data.store import MemoryStore, Store
+from hotspa_jax.data.token_ids import Tokens
 from hotspa_jax.data.tokenizer import KEPT, TokenizerFiles, tokenizer_name
 from hotspa_jax.errors import InputError
 
@@ -28,7 +33,10 @@ _BLOCK = 2**20  # records at a time
 
 
 class Corpus:
-    """A store's documents with `overlong` applied. Each is a range of the store's tokens."""
+    """A store's documents with `overlong` applied. Each is a range of the store's tokens.
+
+    An *example* is what a batch counts: a document or a prompt, or a pair, which is two documents in a row.
+    """
 
     lengths: np.ndarray  # [documents], int32
     targets: np.ndarray  # [documents], int32: the tokens that are trained
@@ -38,8 +46,19 @@ class Corpus:
     summary: str  # one line for the user
     rules: int = RULES  # by which it was read
     differs_from_first_release: bool  # whether that release may have made other tokens of these same records
+    per_example = 1  # documents
+    extras: Sequence[Extras] = ()  # each document's, where the caller's own loss takes some
+    columns: Sequence[Mapping[str, Any]] = ()  # each prompt's record
 
-    def __init__(self, store: Store, max_len: int, overlong: str, place: Place, skipped: Skipped | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        max_len: int,
+        overlong: str,
+        place: Place,
+        skipped: Skipped | None = None,
+        remedy: str = "",
+    ) -> None:
         self._store = store
         self._place = place
         self.differs_from_first_release = Trap.RENDERED_ANEW.name in store.traps
@@ -54,7 +73,7 @@ class Corpus:
                 source, line, length = (store.column(c, first, first + 1)[0] for c in ("sources", "lines", "lengths"))
                 raise InputError(
                     f"{place(source, line)}: the document has {length} tokens, past max_len, {max_len} "
-                    f"({index.long:,} of {store.records:,} are); set data.overlong to split or truncate"
+                    f"({index.long:,} of {store.records:,} are); {remedy}"
                 )
             self.digest = _digest(store.digest, overlong, max_len)
         total = f"{_count(self.lengths.size, 'document')}, {_count(int(index.tokens.sum()), 'token')}"
@@ -74,6 +93,30 @@ class Corpus:
             files = _count(len(unused), "file")
             notes.append((True, f"{files} of other splits or about the dataset skipped, first {unused[0]}"))
         self.summary = "; ".join([total, *(note for count, note in notes if count)])
+
+    @classmethod
+    def of_tokens(cls, documents: Iterable[Tokens], vocab_size: int, max_len: int) -> "Corpus":
+        """Of documents that the run has made itself."""
+        encoder = Encoder(TokenizerFiles("bytes"), vocab_size, _own_place, "documents")
+        store = MemoryStore(((document, 0, line) for line, document in enumerate(documents)), encoder)
+        return cls(store, max_len, "error", _own_place)
+
+    @property
+    def examples(self) -> int:
+        return len(self.lengths) // self.per_example
+
+    def batches(self, config: DataConfig, seed: int, epochs: int | None) -> Batches:
+        """Of the examples' numbers."""
+        if self.per_example == 1:
+            return Batches(self.lengths, config, seed=seed, epochs=epochs, mixture=self.mixture)
+        lengths = self.lengths.reshape(-1, self.per_example).sum(axis=1)
+        sizes = tuple(size // self.per_example for size in self.mixture.sizes)
+        return Batches(
+            lengths, config, seed=seed, epochs=epochs, mixture=dataclasses.replace(self.mixture, sizes=sizes)
+        )
+
+    def documents_of(self, examples: np.ndarray) -> np.ndarray:
+        return (examples[:, None] * self.per_example + np.arange(self.per_example)).ravel()
 
     def read(self, numbers: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         """The int32 tokens of these documents, in this order."""
@@ -99,6 +142,35 @@ class Corpus:
         source, line = (store.column(name, record, record + 1)[0] for name in ("sources", "lines"))
         return self._place(source, line)
 
+    def _origins(self) -> Iterator[Origin]:
+        store = self._store
+        sources, lines, lengths = (store.column(name, 0, store.records) for name in ("sources", "lines", "lengths"))
+        stops = np.cumsum(lengths)
+        records = np.searchsorted(stops, self._starts, side="right")
+        starts = self._starts - (stops - lengths)[records]
+        columns = sources[records], lines[records], lengths[records], starts, self.lengths
+        return map(Origin, *(column.tolist() for column in columns))
+
+    def _take_the_rest(
+        self, reading: Reading, wants_extras: bool, read_again: Callable[[Parse[Any]], Iterable[Any]]
+    ) -> None:
+        """Keep in memory what the records hold beside their tokens, which the cache does not."""
+
+        def by_record(parse: Parse[Any]) -> dict[tuple[int, int], Any]:
+            return {(source, line): value for value, source, line in read_again(parse) if isinstance(value, Mapping)}
+
+        self.rules = reading.rules
+        if reading.kind == "pairs":
+            self.per_example = 2
+            self.summary = f"{_count(self.examples, 'pair')} of {self.summary}"
+        elif reading.kind == "prompts":
+            records = by_record(lambda fields, *_: fields)
+            self.columns = [records[origin.source, origin.line] for origin in self._origins()]
+            self.summary = f"{_count(self.examples, 'prompt')}, {_count(int(self.lengths.sum()), 'token')}"
+        elif wants_extras and Trap.HAS_EXTRAS.name in self._store.traps:
+            self.extras = by_document(by_record(extras_of), self._origins(), self._place)
+            self.digest = _digest(self.digest, digest_of(self.extras))
+
     def _ranges(self, numbers: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         index = np.asarray(numbers, np.int64)
         return self._starts[index], self._starts[index] + self.lengths[index]
@@ -123,11 +195,13 @@ def corpus_for(
     documents: Iterable[Any] | None = None,
     held_out: bool = False,
     rules: int = RULES,
+    wants_extras: bool = False,
+    tokenizer: TokenizerFiles | None = None,
 ) -> Corpus:
     """A run's training or held-out corpus, with the defaults that depend on the rest of its config."""
     return open_corpus(
         config.data.model_copy(update={"files": config.eval.files}) if held_out else config.data,
-        tokenizer=tokenizer_name(config),
+        tokenizer=tokenizer or tokenizer_name(config),
         vocab_size=vocab_size,
         max_len=config.max_len,
         cache_dir=cache_dir_of(config),
@@ -136,6 +210,8 @@ def corpus_for(
         written=written_by(config),
         key="eval.files" if held_out else "data.files",
         rules=rules,
+        kind=config.objective.records,
+        wants_extras=wants_extras,
     )
 
 
@@ -150,6 +226,8 @@ def written_by(config: Config) -> list[Written]:
     return [
         (folder, r"run\.json|plan\.(json|partial)|metrics\.jsonl(\.\d+)?|report\.html"),
         (folder / "tensorboard", r"events\.out\.tfevents\.[^/]+"),
+        (folder, r"reference(\.[^/]+)?"),
+        (folder / "samples", r"step-\d[^/]*"),
         (folder / "wandb", r"[^/]+"),
         (folder / KEPT, r"[^/]+"),
         (folder / "checkpoints", r"step-\d[^/]*"),
@@ -163,7 +241,7 @@ def written_by(config: Config) -> list[Written]:
 def open_corpus(
     config: DataConfig,
     *,
-    tokenizer: str,
+    tokenizer: str | TokenizerFiles,
     vocab_size: int,
     max_len: int,
     cache_dir: Path,
@@ -172,33 +250,66 @@ def open_corpus(
     written: Iterable[Written] = (),
     key: str = "data.files",
     rules: int = RULES,
+    kind: RecordKind = "documents",
+    wants_extras: bool = False,
+    whole: bool = False,
 ) -> Corpus:
-    """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory."""
-    reading = Reading(config.text_key, vocab_size, rules)
+    """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory.
+
+    With `whole`, a document that is too long is refused whatever `config.overlong` says.
+    """
+    reading = Reading(config.text_key, vocab_size, rules, kind)
+    overlong, remedy = _overlong(config, kind, whole)
+    if documents is None and not config.files:
+        raise missing_files(key)
     if documents is not None:
-        encoder = Encoder(TokenizerFiles(tokenizer), vocab_size, _own_place, "documents")
-        memory = MemoryStore(own_records(documents, reading, encoder.traps), encoder)
-        _warn(trap_warnings(memory.traps, _own_place))
-        corpus = Corpus(memory, max_len, config.overlong, _own_place)
-        corpus.rules = rules
+        if isinstance(documents, Iterator) and (wants_extras or kind == "prompts"):
+            documents = list(documents)  # they are read twice
+        own = documents
+        encoder = Encoder(_loaded(tokenizer), vocab_size, _own_place, "documents")
+        memory = MemoryStore(own_records(own, reading, encoder.traps, parse_record), encoder)
+        _warn_of_traps(memory, _own_place, wants_extras)
+        corpus = Corpus(memory, max_len, overlong, _own_place, remedy=remedy)
+        corpus._take_the_rest(reading, wants_extras, lambda parse: own_records(own, reading, Traps(), parse))
         return corpus
-    if not config.files:
-        raise InputError(f"{key}: is required; list the files, globs or folders to train on")
     sources, skipped = find_sources(config.files, cache_dir, written, key, rules)
-    files = TokenizerFiles(tokenizer)
+    files = _loaded(tokenizer)
     store = open_cached(sources, files, reading, cache_dir, console, key)
 
     def place(source: int, line: int) -> str:
         return sources[source].place(line)
 
-    _warn([*skipped.warnings, *trap_warnings(store.traps, place)])
-    corpus = Corpus(store, max_len, config.overlong, place, skipped)
-    corpus.rules = rules
+    _warn(skipped.warnings)
+    _warn_of_traps(store, place, wants_extras)
+    corpus = Corpus(store, max_len, overlong, place, skipped, remedy)
+    corpus._take_the_rest(reading, wants_extras, lambda parse: read_records(sources, reading, Traps(), parse=parse))
     if rules == FIRST_RULES and (first := old_digest(old_folder(sources, files, reading, cache_dir), sources)):
         corpus.differs_from_first_release = first != store.digest
     if len(config.files) > 1 and any(map(weight_of, config.files)):
         corpus._mix(config, sources, key)
     return corpus
+
+
+def missing_files(key: str = "data.files") -> InputError:
+    return InputError(f"{key}: is required; list the files, globs or folders to train on")
+
+
+def _loaded(tokenizer: str | TokenizerFiles) -> TokenizerFiles:
+    return TokenizerFiles(tokenizer) if isinstance(tokenizer, str) else tokenizer
+
+
+def _overlong(config: DataConfig, kind: RecordKind, whole: bool) -> tuple[str, str]:
+    """What becomes of a document that is too long, and the advice if it is refused. Only plain ones can be split."""
+    if whole or kind == "prompts":
+        return "error", "it cannot be cut, so shorten it or add a longer bucket"
+    if kind == "pairs":
+        return "error" if config.overlong == "error" else "truncate", "set data.overlong to truncate"
+    return config.overlong, "set data.overlong to split or truncate"
+
+
+def _warn_of_traps(store: Store, place: Place, wants_extras: bool) -> None:
+    traps = {name: found for name, found in store.traps.items() if not (wants_extras and name == Trap.HAS_EXTRAS.name)}
+    _warn(trap_warnings(traps, place))
 
 
 def _warn(warnings: list[str]) -> None:

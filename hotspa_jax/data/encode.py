@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotspa_jax.data.chats import ChatTemplate, as_completion, encode_completion
+from hotspa_jax.data.chats import ChatTemplate, as_completion, encode_completion, shared_start
 from hotspa_jax.data.fields import BadRecord, InPlace
 from hotspa_jax.data.framing import Tokenizer
 from hotspa_jax.data.reading import Place, Trap, Traps
-from hotspa_jax.data.records import Chat, Completion, Record
+from hotspa_jax.data.records import Chat, Completion, Pair, Prompt, Record
 from hotspa_jax.data.token_ids import Tokens
 from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.errors import InputError
@@ -133,12 +133,15 @@ class Encoder:
         targets = lengths - 1
         if len(texts) < len(group):
             encoded = iter(np.split(tokens, np.cumsum(lengths)))
-            pairs = [Tokens(next(encoded)) if type(r[0]) is str else self._other(r) for r in group]
-            tokens = np.concatenate([ids for ids, _ in pairs], dtype="<i4", casting="unsafe")
-            lengths = np.array([len(ids) for ids, _ in pairs])
-            targets = np.array([len(ids) - 1 if mask is None else mask[1:].sum() for ids, mask in pairs])
+            each = [[Tokens(next(encoded))] if type(r[0]) is str else self._documents(r) for r in group]
+            documents = [document for own in each for document in own]
+            sources, lines = (np.repeat(column, list(map(len, each))).tolist() for column in (sources, lines))
+            tokens = np.concatenate([ids for ids, _ in documents], dtype="<i4", casting="unsafe")
+            lengths = np.array([len(ids) for ids, _ in documents])
+            targets = np.array([len(ids) - 1 if mask is None else mask[1:].sum() for ids, mask in documents])
             if (targets < lengths - 1).any():
-                trained = np.concatenate([np.ones(len(ids), bool) if mask is None else mask for ids, mask in pairs])
+                masks = [np.ones(len(ids), bool) if mask is None else mask for ids, mask in documents]
+                trained = np.concatenate(masks)
                 trained[np.cumsum(lengths) - lengths] = True  # never a target, so it must not tell documents apart
         if (largest := tokens.max()) >= self._vocab_size:
             index = np.searchsorted(np.cumsum(lengths), tokens.argmax(), side="right")
@@ -163,22 +166,48 @@ class Encoder:
         sources = np.full(len(lengths), source)
         return Block(run.tokens.astype("<i4"), np.empty(0, bool), lengths, lengths - 1, sources, run.lines[kept])
 
-    def _other(self, record: Record) -> Tokens:
+    def _documents(self, record: Record) -> list[Tokens]:
+        """A pair makes two, which are trained from where either parts from the prompt, as in TRL."""
+        content, source, line = record
+        if not isinstance(content, Pair):
+            return [self._document(record)]
+        prompt = content.prompt if isinstance(content.prompt, Tokens) else Prompt(content.prompt)
+        prompt_ids = self._document((prompt, source, line)).ids
+        chosen = self._document((content.chosen, source, line)).ids
+        rejected = self._document((content.rejected, source, line), may_be_empty=True).ids
+        start = min(shared_start(ids[:-1], prompt_ids) for ids in (chosen, rejected))
+        return [Tokens(ids, np.arange(len(ids)) >= start) for ids in (chosen, rejected)]
+
+    def _document(self, record: Record, may_be_empty: bool = False) -> Tokens:
         content, source, line = record
         if isinstance(content, Tokens):
             return content
         tokenizer = self._tokenizer(record)
+        if isinstance(content, str):
+            return Tokens(tokenizer.documents([content])[0])
         if isinstance(content, Completion):
             return encode_completion(tokenizer, content)
-        assert isinstance(content, Chat)
+
+        def report(trap: Trap) -> None:
+            if not (may_be_empty and trap is Trap.EMPTY_ANSWER):
+                self.traps.add(trap, source, line)
+
         try:
+            if isinstance(content, Prompt):
+                start = content.start
+                return Tokens(tokenizer.prompt(start) if isinstance(start, str) else self._chats().before_answer(start))
+            assert isinstance(content, Chat)
             with self._loading:
                 if not content.needs_template and not self._files.chat_templates:
                     return encode_completion(tokenizer, as_completion(content))
-                self._template = template = self._template or ChatTemplate(self._files)
-            return template.encode(content, lambda trap: self.traps.add(trap, source, line))
+            return self._chats().encode(content, report)
         except (BadRecord, InputError) as error:
             raise InputError(f"{self._place(source, line)}: {error}") from None
+
+    def _chats(self) -> ChatTemplate:
+        with self._loading:
+            self._template = self._template or ChatTemplate(self._files)
+            return self._template
 
     def _tokenizer(self, record: Record) -> Tokenizer:
         with self._loading:

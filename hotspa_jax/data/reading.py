@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hotspa_jax.config.objective import RecordKind
+
 # A run keeps the rules that it began with, so that it keeps its documents and their order. The first rules ignored
 # `labels` and the other keys that qualify a record, read every file of a folder, and shuffled every source with Grain.
 FIRST_RULES = 1
@@ -20,6 +22,7 @@ class Reading:
     text_key: str
     vocab_size: int
     rules: int = RULES
+    kind: RecordKind = "documents"
 
 
 class Trap(enum.Enum):
@@ -56,6 +59,10 @@ class Trap(enum.Enum):
         "a key such as 'labels', 'attention_mask' or 'weight' is still ignored, because this run began under "
         "an earlier version that ignored it; a new run honours or refuses it"
     )
+    TIED_PAIR = "'chosen' and 'rejected' are the same, so the pair teaches nothing"
+    PROMPT_TWICE = "both answers start with the prompt, which therefore stands twice; leave out 'prompt', or cut it off"
+    MESSAGES_AS_TEXT = "a text is a list of messages written as JSON, and is taken as it stands; store it as a list"
+    HAS_EXTRAS = "a record's 'extras' have no effect without a loss of your own"
     RENDERED_ANEW = ""  # an earlier version may have rendered the chat otherwise; `checkpoint.resume` tells if it did
 
 

@@ -1,20 +1,17 @@
 """Checks one record and takes its text, token ids or chat, whatever format it came in."""
 
 import dataclasses
-import math
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
 
 from hotspa_jax.data.fields import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, InPlace, checked_text, parsed, show
 from hotspa_jax.data.first_rules import as_first_read, is_plain
 from hotspa_jax.data.messages import TRAINING_SWITCHES, Message, Messages, alpaca_messages, checked_messages, text_of
-from hotspa_jax.data.reading import FIRST_RULES, RULES, Reading, Report, Trap, Traps
+from hotspa_jax.data.reading import FIRST_RULES, RULES, Reading, Report, Trap
 from hotspa_jax.data.token_ids import IGNORED, TOKEN_KEYS, Tokens, checked_tokens
-from hotspa_jax.errors import InputError
 
 _SHAREGPT_KEYS = ("conversations", "conversation")
 # A record needs `data.text_key`, or all keys of one of these.
@@ -25,11 +22,11 @@ _QUALIFIERS = frozenset([*TOKEN_KEYS, *_VERDICTS, "weight"])  # they say what of
 _CHAT_KEYS = ("tools", "functions", "system", "documents", "chat_template_kwargs", "input", "history")
 _WORD_KEYS = ("system", "system_prompt", "context", "prompt", "completion", "instruction", "input", "output")
 # All that is read, beside data.text_key.
-KEYS = frozenset([*DOCUMENT_KEYS, *_QUALIFIERS, *_CHAT_KEYS, *_WORD_KEYS])
+KEYS = frozenset([*DOCUMENT_KEYS, *_QUALIFIERS, *_CHAT_KEYS, *_WORD_KEYS, "extras"])
 
 _RESERVED_VARIABLES = {"messages", "chat_template", "add_generation_prompt", "continue_final_message"}
 _MODELS_ROLES = ("gpt", "model", "bot", "chatbot", "ai", "function_call", "tool_call")
-_CHAT_AS_TEXT = ('[{"role"', '[{"content"', '[{"from"', '{"messages"', "[{'role'", "[{'content'")
+CHAT_AS_TEXT = ('[{"role"', '[{"content"', '[{"from"', '{"messages"', "[{'role'", "[{'content'")
 
 
 class Chat(NamedTuple):
@@ -52,7 +49,29 @@ class Completion(NamedTuple):
         return len(self.prompt) + len(self.completion)
 
 
-Content = str | Tokens | Chat | Completion | InPlace
+class Prompt(NamedTuple):
+    """What the model is to go on from."""
+
+    start: str | Chat
+
+    @property
+    def size(self) -> int:
+        return len(self.start) if isinstance(self.start, str) else self.start.size
+
+
+class Pair(NamedTuple):
+    """A preference. Each answer has the prompt at its start, and all three are of one type."""
+
+    prompt: str | Chat | Tokens
+    chosen: str | Chat | Tokens
+    rejected: str | Chat | Tokens
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) if isinstance(part, str) else part.size for part in self)
+
+
+Content = str | Tokens | Chat | Completion | InPlace | Prompt | Pair
 Record = tuple[Content, int, int]  # with which of the corpus's files it is in, and its line
 
 
@@ -61,6 +80,8 @@ def content_of(fields: Mapping[str, Any], reading: Reading, report: Report) -> C
     text = fields.get(reading.text_key)
     if type(text) is str and text and KEYS.isdisjoint(fields):  # the common case, quickly
         return _text(text, reading.text_key, report)
+    if fields.get("extras") is not None:
+        report(Trap.HAS_EXTRAS)
     if reading.rules == FIRST_RULES:
         return _first_content(fields, reading, report)
     content = _content(fields, reading, report)
@@ -70,25 +91,6 @@ def content_of(fields: Mapping[str, Any], reading: Reading, report: Report) -> C
     return content
 
 
-def own_records(documents: Iterable[Any], reading: Reading, traps: Traps) -> Iterator[Record]:
-    """A library user's documents, each a string, token ids or a record. Its index stands for its line."""
-    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
-        raise InputError(f"documents should be an iterable of documents, got {show(documents)}")
-
-    def report(trap: Trap) -> None:
-        traps.add(trap, 0, index)
-
-    read = KEYS.union([reading.text_key]).difference(["input_ids", *TOKEN_KEYS])
-    for index, document in enumerate(documents):
-        if not isinstance(document, Mapping):
-            document = {reading.text_key if isinstance(document, str) else "input_ids": document}
-        try:
-            fields = {key: _as_json(value) if key in read else value for key, value in document.items()}
-            yield content_of(fields, reading, report), 0, index
-        except BadRecord as error:
-            raise InputError(f"documents[{index}]: {error}") from None
-
-
 def holds_documents(keys: Collection[str], text_key: str) -> bool:
     """Whether a table with these columns can hold documents."""
     return text_key in keys or any(all(key in keys for key in kind) for kind in _KINDS)
@@ -96,23 +98,12 @@ def holds_documents(keys: Collection[str], text_key: str) -> bool:
 
 def lacking(text_key: str, keys: list[Any], noun: str) -> str:
     found = f"its {noun} are {', '.join(map(reprlib.repr, keys[:20]))}" if keys else "it is empty"
+    if "chosen" in keys or "chosen_ids" in keys:
+        found += "; preference pairs need objective.name: dpo"
     return (
         f"none of {text_key!r} (data.text_key), 'input_ids', 'messages', 'conversations', "
         f"'instruction' with 'output', and 'prompt' with 'completion'; {found}"
     )
-
-
-def _as_json(value: Any) -> Any:
-    """As it would stand in a file. pandas gives arrays for lists and NaN for null, and OpenAI's client models."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, BaseModel):
-        value = value.model_dump()
-    if isinstance(value, Mapping):
-        return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _first_content(fields: Mapping[str, Any], reading: Reading, report: Report) -> Content:
@@ -190,7 +181,7 @@ def _leaves_out_words(fields: Mapping[str, Any], content: Chat | Completion) -> 
 def _text(text: Any, key: str, report: Report) -> str:
     if not (type(text) is str and text.isascii() and len(text) <= MAX_RECORD_BYTES):
         text = checked_text(text, key)
-    if text.startswith(_CHAT_AS_TEXT):
+    if text.startswith(CHAT_AS_TEXT):
         report(Trap.CHAT_AS_TEXT)
     return text
 
@@ -198,7 +189,7 @@ def _text(text: Any, key: str, report: Report) -> str:
 def _completion(fields: Mapping[str, Any], report: Report) -> Chat | Completion:
     prompt = fields["prompt"]
     completion = fields["completion"]
-    if isinstance(prompt, str) and prompt.startswith(_CHAT_AS_TEXT):
+    if isinstance(prompt, str) and prompt.startswith(CHAT_AS_TEXT):
         report(Trap.CHAT_AS_TEXT)
     if isinstance(prompt, list):
         answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
@@ -240,7 +231,7 @@ def _chat(prompt: Messages, rest: Messages, fields: Mapping[str, Any], report: R
         report(Trap.NO_CONTENT)
     if any(message["role"].strip().lower() in _MODELS_ROLES for message in rest):
         report(Trap.UNTRAINED_ROLE)
-    chat = Chat(messages, turns, _template_variables(fields))
+    chat = Chat(messages, turns, template_variables(fields))
     if chat.size > MAX_RECORD_BYTES:
         raise BadRecord(f"the chat {TOO_LARGE}")
     return chat
@@ -264,7 +255,7 @@ def _is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and not switched_off
 
 
-def _template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
+def template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
     given = parsed(fields.get("chat_template_kwargs")) or {}
     if not isinstance(given, Mapping):
         raise BadRecord(f"'chat_template_kwargs' should be an object, got {show(given)}")

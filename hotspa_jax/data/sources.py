@@ -11,15 +11,16 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from hotspa_jax.config.data import Weighted, path_of
 from hotspa_jax.data.fields import BadPart, BadRecord, InPlace
 from hotspa_jax.data.formats import COMPRESSED, READERS, REFUSED, Reader, read_rows, suffix_of
 from hotspa_jax.data.formats.megatron import index_of, read_megatron
 from hotspa_jax.data.formats.text import read_python_definitions
+from hotspa_jax.data.kinds import Parse, parse_record
 from hotspa_jax.data.reading import FIRST_RULES, RULES, Reading, Trap, Traps
-from hotspa_jax.data.records import Record, content_of
+from hotspa_jax.data.records import Record
 from hotspa_jax.data.splits import Splits, card_splits, named_splits, pick_split, saved_splits, split_of
 from hotspa_jax.errors import InputError
 
@@ -93,7 +94,11 @@ def find_sources(
 
 
 def read_records(
-    sources: list[Source], reading: Reading, traps: Traps, advance: Callable[[int], None] = lambda size: None
+    sources: list[Source],
+    reading: Reading,
+    traps: Traps,
+    advance: Callable[[int], None] = lambda size: None,
+    parse: Parse[Any] = parse_record,
 ) -> Iterator[Record]:
     """The checked records of all sources. `advance` is told of the bytes read, now and then."""
 
@@ -105,9 +110,11 @@ def read_records(
         told = 0
         try:
             with cast(io.BufferedReader, source.path.open("rb", buffering=2**20)) as file:
-                rows = read_rows(file, source.path, source.reader, reading.text_key)
+                rows = read_rows(file, source.path, source.reader, reading)
                 for count, (line, fields) in enumerate(rows, 1):
-                    yield (fields if isinstance(fields, InPlace) else content_of(fields, reading, report)), number, line
+                    if isinstance(fields, InPlace) and reading.kind != "documents":
+                        raise BadPart(0, f"this format holds documents, but the objective takes {reading.kind}")
+                    yield (fields if isinstance(fields, InPlace) else parse(fields, reading, report)), number, line
                     if source.reader is read_megatron or count % 1024 == 0:
                         advance((now := file.tell()) - told)
                         told = now

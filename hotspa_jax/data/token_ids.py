@@ -42,6 +42,18 @@ def checked_tokens(fields: Mapping[str, Any], vocab_size: int) -> Tokens:
     return Tokens(ids[kept].astype(np.int32), trained)
 
 
+def checked_ids(values: Any, key: str, vocab_size: int) -> np.ndarray:
+    ids = _integers(values, key)
+    _check_vocabulary(ids, slice(0, len(ids)), vocab_size, key)
+    return ids.astype(np.int32)
+
+
+def attended(attention_mask: Any) -> tuple[slice, int]:
+    """The tokens that are not padding, and the count of all."""
+    mask = _integers(attention_mask, "attention_mask")
+    return _unpadded(mask), len(mask)
+
+
 def _integers(values: Any, key: str) -> np.ndarray:
     values = np.asarray(values).tolist() if hasattr(values, "__array__") else parsed(values)
     if not isinstance(values, Sequence) or isinstance(values, str | bytes | bytearray):
@@ -57,11 +69,11 @@ def _integers(values: Any, key: str) -> np.ndarray:
     return np.array(values)
 
 
-def _check_vocabulary(ids: np.ndarray, kept: slice, vocab_size: int) -> None:
+def _check_vocabulary(ids: np.ndarray, kept: slice, vocab_size: int, key: str = "input_ids") -> None:
     outside = kept.start + np.flatnonzero((ids[kept] < 0) | (ids[kept] >= vocab_size))
     if outside.size:
         raise BadRecord(
-            f"input_ids[{outside[0]}] is {show(int(ids[outside[0]]))}, "
+            f"{key}[{outside[0]}] is {show(int(ids[outside[0]]))}, "
             f"but the model's vocabulary of {vocab_size} has ids 0 to {vocab_size - 1}"
         )
 
@@ -74,14 +86,14 @@ def _flags(mask: np.ndarray, key: str) -> np.ndarray:
 
 
 def _unpadded(attention_mask: np.ndarray) -> slice:
-    attended = np.flatnonzero(_flags(attention_mask, "attention_mask"))
-    if not attended.size:
+    ones = np.flatnonzero(_flags(attention_mask, "attention_mask"))
+    if not ones.size:
         return slice(0, 0)
-    gaps = np.flatnonzero(np.diff(attended) > 1)
+    gaps = np.flatnonzero(np.diff(ones) > 1)
     if gaps.size:
-        index = attended[gaps[0]] + 1
+        index = ones[gaps[0]] + 1
         raise BadRecord(f"attention_mask[{index}] is 0 between ones; only padding at either end can be masked")
-    return slice(int(attended[0]), int(attended[-1]) + 1)
+    return slice(int(ones[0]), int(ones[-1]) + 1)
 
 
 def _labelled(labels: np.ndarray, ids: np.ndarray, kept: slice) -> np.ndarray:

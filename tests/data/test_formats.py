@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hotspa_jax.data.fields import MAX_RECORD_BYTES, BadPart
 from hotspa_jax.data.formats.json_files import read_json
 from hotspa_jax.data.formats.parquet import read_parquet
+from hotspa_jax.data.reading import Reading
 from hotspa_jax.errors import InputError
 
 TEXTS = [f'{n} Grüße\u2028世界🙂 "],[\\\n' * (n % 7 + 1) for n in range(150)]
@@ -141,7 +142,7 @@ VALUES = st.recursive(st.none() | st.booleans() | st.floats(allow_nan=False) | s
 )
 def test_an_array_reads_the_same_wherever_its_reads_end(records, window, indent):
     def read(content):
-        return [fields for _, fields in read_json(io.BufferedReader(io.BytesIO(content)), "text")]
+        return [fields for _, fields in read_json(io.BufferedReader(io.BytesIO(content)), Reading("text", 256))]
 
     content = json.dumps(records, indent=indent, ensure_ascii=window % 2).encode()
     with mock.patch("hotspa_jax.data.formats.json_files._READ", window):
@@ -183,12 +184,12 @@ def test_a_tool_call_in_a_table_gains_no_other_calls_arguments():
         {"messages": [{"role": "assistant", "tool_calls": [{"arguments": call}]}], "tools": [{"parameters": call}]}
         for call in ({"city": "Oslo"}, {"days": [1, None]})
     ]
-    assert [fields for _, fields in read_parquet(io.BytesIO(parquet(records)), "text")] == records
+    assert [fields for _, fields in read_parquet(io.BytesIO(parquet(records)), Reading("text", 256))] == records
 
 
 def test_a_table_with_two_columns_of_text_is_refused():
     with pytest.raises(BadPart, match="more than one column 'text'"):
-        list(read_parquet(io.BytesIO(parquet(pa.table([["a"], ["b"]], ["text", "text"]))), "text"))
+        list(read_parquet(io.BytesIO(parquet(pa.table([["a"], ["b"]], ["text", "text"]))), Reading("text", 256)))
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0"}])
@@ -214,7 +215,7 @@ def test_maps_and_json_in_a_table_are_objects():
         [("messages", pa.list_(pa.struct([("tool_calls", pa.large_list(plain))]))), ("tools", pa.string())]
     )
     table = pa.Table.from_pylist([stored], as_texts).cast(schema)
-    ((_, fields),) = read_parquet(io.BytesIO(parquet(table)), "text")
+    ((_, fields),) = read_parquet(io.BytesIO(parquet(table)), Reading("text", 256))
     assert fields == {"messages": [{"tool_calls": [{"arguments": {"a": {"b": None}, "c": "d"}}]}], "tools": [{"e": 1}]}
 
 

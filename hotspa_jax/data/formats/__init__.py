@@ -13,8 +13,9 @@ from hotspa_jax.data.formats.json_files import read_json
 from hotspa_jax.data.formats.megatron import read_megatron
 from hotspa_jax.data.formats.parquet import read_parquet
 from hotspa_jax.data.formats.text import read_text
+from hotspa_jax.data.reading import Reading
 
-Reader = Callable[[io.BufferedReader, str], Rows]  # takes the file and data.text_key
+Reader = Callable[[io.BufferedReader, Reading], Rows]
 
 READERS: dict[str, Reader] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
@@ -45,25 +46,25 @@ def suffix_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def read_rows(file: io.BufferedReader, path: Path, reader: Reader, text_key: str) -> Rows:
+def read_rows(file: io.BufferedReader, path: Path, reader: Reader, reading: Reading) -> Rows:
     if file.peek().startswith(_LFS_POINTER):
         raise BadPart(0, "this is Git LFS's pointer to the file, and not its content; run `git lfs pull`")
     # Parquet is compressed inside, though pandas's examples name it a.parquet.gzip.
     if path.suffix.lower() not in COMPRESSED or reader is read_parquet:
-        return reader(file, text_key)
+        return reader(file, reading)
     if reader in (read_arrow, read_megatron):
         raise BadPart(0, "this format is not read through gzip or zstd; unpack it")
-    return _read_compressed(file, "gzip" if path.suffix.lower().startswith(".gz") else "zstd", reader, text_key)
+    return _read_compressed(file, "gzip" if path.suffix.lower().startswith(".gz") else "zstd", reader, reading)
 
 
-def _read_compressed(file: io.BufferedReader, codec: str, reader: Reader, text_key: str) -> Rows:
+def _read_compressed(file: io.BufferedReader, codec: str, reader: Reader, reading: Reading) -> Rows:
     import pyarrow  # the zstandard package takes a file that is cut off for a whole one
 
     line = 0
     try:
         stream = gzip.open(file) if codec == "gzip" else pyarrow.CompressedInputStream(file, codec)  # noqa: SIM115
         with io.BufferedReader(stream, 2**16) as unpacked:
-            for line, fields in reader(unpacked, text_key):
+            for line, fields in reader(unpacked, reading):
                 yield line, fields
     except (EOFError, OSError, zlib.error) as error:
         where = "after this record, the" if line else "the"

@@ -7,16 +7,17 @@ from typing import Any
 
 from hotspa_jax.data.fields import BadPart, Rows
 from hotspa_jax.data.formats.columns import ROWS, chosen_columns, table_rows
+from hotspa_jax.data.reading import Reading
 
 _FILE_START = b"ARROW1"
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_arrow(file: io.BufferedReader, text_key: str) -> Rows:
-    return table_rows(_batches(file, text_key), "Arrow")
+def read_arrow(file: io.BufferedReader, reading: Reading) -> Rows:
+    return table_rows(_batches(file, reading), "Arrow")
 
 
-def _batches(file: io.BufferedReader, text_key: str) -> Iterator[Any]:
+def _batches(file: io.BufferedReader, reading: Reading) -> Iterator[Any]:
     import pyarrow as pa
 
     if file.peek().startswith(_FILE_START):
@@ -26,7 +27,7 @@ def _batches(file: io.BufferedReader, text_key: str) -> Iterator[Any]:
         _check_end(file)
         reader = pa.ipc.open_stream(file)
         batches = iter(reader)
-    columns = chosen_columns(reader.schema.names, text_key)
+    columns = chosen_columns(reader.schema.names, reading)
     for batch in batches:
         batch = batch.select(columns)
         for column in batch.columns:

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hotspa_jax.data.fields import MAX_RECORD_BYTES, TOO_LARGE, BadPart, Rows, not_utf8, nth_record
-from hotspa_jax.data.records import KEYS, holds_documents, lacking
+from hotspa_jax.data.kinds import holds_records, is_read, lacking
+from hotspa_jax.data.reading import Reading
 
 ROWS = 64  # in one batch
 
 
-def chosen_columns(names: list[str], text_key: str) -> list[str]:
-    """The columns that bear on a document. The others, such as images, are never read."""
-    columns = [name for name in names if name == text_key or name in KEYS]
+def chosen_columns(names: list[str], reading: Reading) -> list[str]:
+    """The columns that bear on a record. The others, such as images, are never read."""
+    columns = [name for name in names if is_read(name, reading)]
     if twice := [name for name in columns if names.count(name) > 1]:
         raise BadPart(0, f"the table has more than one column {twice[0]!r}")
-    if not holds_documents(columns, text_key):
-        raise BadPart(0, f"the table has {lacking(text_key, names, 'columns')}")
+    if not holds_records(columns, reading):
+        raise BadPart(0, f"the table has {lacking(names, reading, 'columns')}")
     return columns
 
 

@@ -9,27 +9,29 @@ from typing import Any
 
 from hotspa_jax.data.fields import EMPTY, MAX_RECORD_BYTES, BadPart, Rows, decode, parsed
 from hotspa_jax.data.formats.columns import chosen_columns
-from hotspa_jax.data.records import DOCUMENT_KEYS, KEYS, holds_documents
+from hotspa_jax.data.kinds import holds_records, known_keys
+from hotspa_jax.data.reading import Reading
+from hotspa_jax.data.records import DOCUMENT_KEYS
 
 _EXCEL_SEPARATOR = re.compile(r"sep=(.)\s*")
 _QUOTING = 'a cell with a separator, a line end or a " stands in quotes, with each " doubled'
 
 
-def read_csv(file: io.BufferedReader, text_key: str) -> Rows:
-    return _read(file, text_key, ",;\t|")
+def read_csv(file: io.BufferedReader, reading: Reading) -> Rows:
+    return _read(file, reading, ",;\t|")
 
 
-def read_tsv(file: io.BufferedReader, text_key: str) -> Rows:
-    return _read(file, text_key, "\t,;|")
+def read_tsv(file: io.BufferedReader, reading: Reading) -> Rows:
+    return _read(file, reading, "\t,;|")
 
 
-def _read(file: io.BufferedReader, text_key: str, separators: str) -> Rows:
-    rows = _rows(_lines(file), text_key, separators)
+def _read(file: io.BufferedReader, reading: Reading, separators: str) -> Rows:
+    rows = _rows(_lines(file), reading, separators)
     _, header = next(rows, (0, []))
-    names = _column_names(header, text_key)
+    names = _column_names(header, reading)
     if not names:
         raise BadPart(0, EMPTY)
-    columns = {name: names.index(name) for name in chosen_columns(names, text_key)}
+    columns = {name: names.index(name) for name in chosen_columns(names, reading)}
     line = 0
     for line, cells in rows:
         if len(cells) < len(names) or any(cells[len(names) :]):
@@ -37,23 +39,32 @@ def _read(file: io.BufferedReader, text_key: str, separators: str) -> Rows:
         if cells == header and len(header) > 1:
             raise BadPart(line, "the header is repeated, as when files are joined; name each file in data.files")
         fields: dict[str, Any] = {name: cells[index] or None for name, index in columns.items()}
-        # An empty cell is a key that the record lacks, but a record with no other document is an empty text.
-        if not any(value for name, value in fields.items() if name == text_key or name in DOCUMENT_KEYS):
-            fields = {text_key: ""}
-        elif fields.get("completion") and "prompt" in fields:
-            fields["prompt"] = _chat_or_text(fields["prompt"] or "")
-            if isinstance(fields["prompt"], list):
-                fields["completion"] = _chat_or_text(fields["completion"])
-        yield line, fields
+        yield line, _document(fields, reading.text_key) if reading.kind == "documents" else _with_chats(fields)
     if not line:
         raise BadPart(0, "the table has no rows")
 
 
-def _column_names(header: list[str], text_key: str) -> list[str]:
+def _document(fields: dict[str, Any], text_key: str) -> dict[str, Any]:
+    """An empty cell is a key that the record lacks, but a record with no other document is an empty text."""
+    if not any(value for name, value in fields.items() if name == text_key or name in DOCUMENT_KEYS):
+        return {text_key: ""}
+    if fields.get("completion") and "prompt" in fields:
+        fields["prompt"] = _chat_or_text(fields["prompt"] or "")
+        if isinstance(fields["prompt"], list):
+            fields["completion"] = _chat_or_text(fields["completion"])
+    return fields
+
+
+def _with_chats(fields: dict[str, Any]) -> dict[str, Any]:
+    """Of a pair or a prompt."""
+    return fields | {key: _chat_or_text(fields[key] or "") for key in ("prompt", "chosen", "rejected") if key in fields}
+
+
+def _column_names(header: list[str], reading: Reading) -> list[str]:
     """A spreadsheet's headings often have capitals, so `Text` is `text` where no column is spelled so."""
     names = [name.strip() for name in header]
-    absent = {key.lower(): key for key in (*KEYS, text_key) if key not in names}
-    return [name if name == text_key else absent.get(name.lower(), name) for name in names]
+    absent = {key.lower(): key for key in known_keys(reading) if key not in names}
+    return [name if name == reading.text_key else absent.get(name.lower(), name) for name in names]
 
 
 def _chat_or_text(cell: str) -> Any:
@@ -73,7 +84,7 @@ def _lines(file: io.BufferedReader) -> Iterator[str]:
             yield line
 
 
-def _rows(lines: Iterator[str], text_key: str, separators: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterator[str], reading: Reading, separators: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
     skipped = 0
     for first in lines:
@@ -85,7 +96,7 @@ def _rows(lines: Iterator[str], text_key: str, separators: str) -> Iterator[tupl
     else:
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    separator = _separator(first, text_key, separators)
+    separator = _separator(first, reading, separators)
     spaced = first.count(f"{separator} ") == first.count(separator) > 0  # as typed by hand
     reader = csv.reader(itertools.chain([first], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = skipped + 1
@@ -98,10 +109,10 @@ def _rows(lines: Iterator[str], text_key: str, separators: str) -> Iterator[tupl
         raise BadPart(line, f"the row is cut off or badly quoted ({error}); {_QUOTING}") from None
 
 
-def _separator(header: str, text_key: str, separators: str) -> str:
+def _separator(header: str, reading: Reading, separators: str) -> str:
     """The first that cuts the header into columns that hold documents, or else the one that it has most of."""
     for separator in separators:
-        names = _column_names([name.strip().strip('"') for name in header.split(separator)], text_key)
-        if holds_documents(names, text_key):
+        names = _column_names([name.strip().strip('"') for name in header.split(separator)], reading)
+        if holds_records(names, reading):
             return separator
     return max(separators, key=header.count)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from hotspa_jax.data.fields import EMPTY, MAX_RECORD_BYTES, TOO_LARGE, BadPart, Rows, decode, nth_record, show
+from hotspa_jax.data.reading import Reading
 
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -17,7 +18,7 @@ _READ = 2**18  # characters
 _TOO_DEEP = "the JSON is nested too deeply, or has a number of thousands of digits"
 
 
-def read_json(file: io.BufferedReader, text_key: str) -> Rows:
+def read_json(file: io.BufferedReader, reading: Reading) -> Rows:
     """Either kind goes by either suffix in the wild, so the first character decides."""
     return _read_array(file) if _ARRAY.match(file.peek()) else _read_lines(file)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hotspa_jax.data.fields import BadPart, InPlace, Rows, nth_record
+from hotspa_jax.data.reading import Reading
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the code of the dtype, the sizes of the arrays
@@ -23,7 +24,7 @@ def index_of(tokens: Path) -> Path:
     return tokens.with_suffix(".idx")
 
 
-def read_megatron(file: io.BufferedReader, text_key: str) -> Rows:
+def read_megatron(file: io.BufferedReader, reading: Reading) -> Rows:
     """Runs of documents. A document's sequences, as `--split-sentences` makes them, are joined."""
     index = _Index(index_of(Path(file.name)))
     size = Path(file.name).stat().st_size

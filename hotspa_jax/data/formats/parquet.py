@@ -6,6 +6,7 @@ from typing import Any
 
 from hotspa_jax.data.fields import MAX_RECORD_BYTES, TOO_LARGE, BadPart, Rows, nth_record
 from hotspa_jax.data.formats.columns import ROWS, chosen_columns, table_rows
+from hotspa_jax.data.reading import Reading
 
 # A page is unpacked whole. One past this size is refused, unless the file itself spends a fair share of that on it.
 MAX_PAGE_BYTES = 2 * MAX_RECORD_BYTES
@@ -14,15 +15,15 @@ _UNPACKED_SIZE = 2  # the numbers of these fields in Parquet's PageHeader
 _PACKED_SIZE = 3
 
 
-def read_parquet(file: io.BufferedReader, text_key: str) -> Rows:
-    return table_rows(_batches(file, text_key), "Parquet")
+def read_parquet(file: io.BufferedReader, reading: Reading) -> Rows:
+    return table_rows(_batches(file, reading), "Parquet")
 
 
-def _batches(file: io.BufferedReader, text_key: str) -> Iterator[Any]:
+def _batches(file: io.BufferedReader, reading: Reading) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-    columns = chosen_columns(table.schema_arrow.names, text_key)
+    columns = chosen_columns(table.schema_arrow.names, reading)
     done = 0
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
