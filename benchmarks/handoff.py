@@ -13,7 +13,6 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +20,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hotspa_jax import Trainer
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.config import Config
-from hotspa_jax.model.generation import Generator, Sampler
 
 MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M")
 # One step each. At a rate of zero the run holds the checkpoint as it was loaded.
@@ -68,10 +66,9 @@ def compare(name: str, case: str, folder: Path) -> dict[str, Any]:
     ours, exported = np.asarray(trainer.model(prompts[-1])), logits(out, prompts[-1])
 
     theirs = AutoModelForCausalLM.from_pretrained(out)
-    generator = Generator(run.architecture, run.merged(run.checkpoint, np.dtype("float32")), jax.devices()[:1])
     greedy = {"do_sample": False, "max_new_tokens": NEW_TOKENS}
     wanted = [theirs.generate(torch.tensor([ids]), **greedy)[0, len(ids) :].tolist() for ids in prompts]
-    made = [list(generator(ids, len(new), Sampler())) for ids, new in zip(prompts, wanted, strict=True)]
+    made = trainer.generate(prompts, max_tokens=NEW_TOKENS, temperature=0)
     shown = hotspa("generate", folder / "run", "--prompt", PROMPTS[0], "--max-tokens", NEW_TOKENS)
     return {
         "largest_logit": float(np.abs(exported).max()),

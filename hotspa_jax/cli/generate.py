@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
@@ -32,19 +33,17 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.prompt is None and not arguments.chat:
         raise InputError("give --prompt TEXT, or --chat")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPUs may be training
-    import numpy as np
-
     from hotspa_jax.checkpoint.stored import StoredRun
-    from hotspa_jax.model.generation import Sampler
     from hotspa_jax.tools.generate import Writer
 
     temperature = arguments.temperature
     if temperature is None:
         samples = arguments.top_k is not None or arguments.seed is not None
         temperature = 1.0 if samples else 0.0
-    sampler = Sampler(temperature, arguments.top_k, np.random.default_rng(arguments.seed))
+    seed = secrets.randbits(64) if arguments.seed is None else arguments.seed
     stored = StoredRun(arguments.run_dir)
-    writer = Writer(stored, stored.tokenizer(arguments.tokenizer), sampler, arguments.max_tokens)
+    files = stored.tokenizer(arguments.tokenizer)
+    writer = Writer(stored, files, arguments.max_tokens, temperature, arguments.top_k, seed)
     try:
         if arguments.chat:
             _chat(writer.chat(), arguments.prompt)

@@ -1,10 +1,14 @@
 """Chooses the strategy to decode under: as many replicas as leave room for the key-value cache."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
 from hotspa_jax.distributed import peers
+from hotspa_jax.errors import RunError
 from hotspa_jax.meshes.devices import memory_pool
 from hotspa_jax.meshes.placement import Placement, device_factors, placements
 from hotspa_jax.meshes.strategy import Strategy, stage_strategy, tensor_degrees, with_ep
@@ -20,14 +24,15 @@ class DecodingLayout(NamedTuple):
     placement: Placement
     room: int | None  # the tokens whose keys and values fit on a replica; None where memory has no known limit
 
+    def within_room(self, tokens: int) -> int:
+        return tokens if self.room is None else min(tokens, self.room)
 
-def choose_layout(spec: StepSpec, wanted_tokens: int, one_replica: bool) -> DecodingLayout:
+
+def choose_layout(spec: StepSpec, wanted_tokens: int) -> DecodingLayout:
     """The first strategy with room for `wanted_tokens` on each replica, or else the one that has the most room."""
     free = _free_bytes(spec)
     layouts = []
     for strategy in strategies(spec.model, len(spec.hardware.devices)):
-        if one_replica and strategy.dp_groups > 1:
-            continue
         placement = placements(device_factors(spec.hardware.hosts), strategy)[0]
         if free is None:
             return DecodingLayout(strategy, placement, None)
@@ -38,6 +43,13 @@ def choose_layout(spec: StepSpec, wanted_tokens: int, one_replica: bool) -> Deco
         if room >= wanted_tokens:
             return layouts[-1]
     return max(reversed(layouts), key=lambda layout: layout.room or 0)
+
+
+def one_replica(model: Architecture, devices: int) -> DecodingLayout:
+    """For one sequence: tensor parallelism over as many of a host's devices as the heads allow."""
+    tp = max(tp for tp in tensor_degrees(model) if tp <= devices)
+    strategy = stage_strategy(model.num_hidden_layers, tp=tp)
+    return DecodingLayout(strategy, placements(device_factors((0,) * tp), strategy)[0], None)
 
 
 def strategies(model: Architecture, devices: int) -> Iterator[Strategy]:
@@ -63,6 +75,19 @@ def own_kv_heads(model: Architecture, tp: int) -> int:
 def token_elements(model: Architecture, tp: int) -> int:
     """Of one token's keys and values, on one device."""
     return 2 * model.num_hidden_layers * own_kv_heads(model, tp) * model.head_size
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(layout: DecodingLayout) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RunError(
+            f"generating ({layout.strategy}) ran out of memory ({str(error).splitlines()[0]}); "
+            "lower max_tokens, give fewer prompts at once, or use more devices"
+        ) from error
 
 
 def _free_bytes(spec: StepSpec) -> int | None:

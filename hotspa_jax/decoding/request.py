@@ -13,6 +13,7 @@ import numpy as np
 from hotspa_jax.decoding.sampling import sample_key
 from hotspa_jax.decoding.scheduler import Sample
 from hotspa_jax.errors import InputError
+from hotspa_jax.model.decoder import Architecture
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Request:
             _whole(self.top_k, "top_k", least=1)
         if not (isinstance(self.temperature, numbers.Real) and 0 <= float(self.temperature) < math.inf):
             raise InputError(f"temperature: should be a number from 0 up, but is {self.temperature!r}")
+
+
+def usable_context(model: Architecture, max_len: int) -> int:
+    """The most tokens of a prompt with its completion. A run may train on more than the model was made for."""
+    return model.context if model.has_position_table else max(model.context, max_len)
 
 
 def checked_prompt(prompt: np.ndarray, name: str, vocab_size: int, context: int) -> np.ndarray:

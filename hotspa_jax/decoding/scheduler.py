@@ -33,13 +33,17 @@ class Sample:
     def shared(self) -> int:
         return len(self.prompt) - 1
 
+    def has_ended(self, stop_ids: Collection[int]) -> bool:
+        return len(self.tokens) == self.limit or any(last in stop_ids for last in self.tokens[-1:])
+
     def next_piece(self) -> Piece:
         piece = Pieces(self.shared + len(self.tokens), 1, self.shared, self.prompt_place, self.own_place)
         return piece, self.tokens[-1:] or self.prompt[-1:]
 
-    def prompt_pieces(self, width: int) -> list[Piece]:
+    def prompt_pieces(self, first: int, width: int) -> list[Piece]:
+        """The shared tokens from the position `first` on."""
         pieces: list[Piece] = []
-        for start in range(0, self.shared, width):
+        for start in range(first, self.shared, width):
             tokens = self.prompt[start : min(start + width, self.shared)]
             pieces.append((Pieces(start, len(tokens), self.shared, self.prompt_place, self.own_place), tokens))
         return pieces
@@ -105,6 +109,10 @@ class Scheduler:
         # The last samples to end decide the time, so those that may be longest start first.
         self._groups = collections.deque(sorted(groups, key=lambda group: -max(sample.limit for sample in group)))
 
+    @property
+    def running(self) -> list[list[Sample]]:
+        return [replica.running for replica in self.replicas]
+
     def admit(self) -> list[list[Sample]]:
         """Give free places to waiting samples. For each replica, return a sample of each prompt to prefill."""
         new = {replica: [replica.start_waiting()] for replica in self.replicas}
@@ -117,7 +125,7 @@ class Scheduler:
     def retire(self, stop_ids: Collection[int]) -> None:
         """Free the places of the samples that have ended."""
         for replica in self.replicas:
-            replica.running = [s for s in replica.running if len(s.tokens) < s.limit and s.tokens[-1] not in stop_ids]
+            replica.running = [sample for sample in replica.running if not sample.has_ended(stop_ids)]
 
 
 def grouped(samples: Sequence[Sample], replicas: int) -> list[list[Sample]]:

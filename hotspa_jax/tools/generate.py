@@ -1,7 +1,6 @@
 """Text from a stored run: the continuation of a prompt, or the answers in a chat."""
 
 import functools
-import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 import numpy as np
 
+from hotspa_jax.checkpoint.checkpoints import Checkpoint
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.data.chats import ChatTemplate
 from hotspa_jax.data.tokenizer import TokenizerFiles
+from hotspa_jax.decoding.request import Request, checked_prompt, usable_context
+from hotspa_jax.decoding.stream import Stream
+from hotspa_jax.decoding.text import TextCodec, checked_utf8
 from hotspa_jax.errors import InputError
-from hotspa_jax.model.generation import Generator, Sampler
 from hotspa_jax.step.spec import DTYPES
 
 log = logging.getLogger("hotspa_jax")
@@ -24,18 +26,23 @@ BOT = "<bot>:"
 class Writer:
     """Generates text from a stored run, and yields it in pieces as they come."""
 
-    def __init__(self, run: StoredRun, files: TokenizerFiles | None, sampler: Sampler, limit: int) -> None:
+    def __init__(
+        self, run: StoredRun, files: TokenizerFiles | None, limit: int, temperature: float, top_k: int | None, seed: int
+    ) -> None:
         if files is None or files.tokenizer is None:
             raise InputError(f"{run.folder} was trained on token ids, without a tokenizer; name one with --tokenizer")
         self._run = run
         self._files = files
         self._tokenizer = files.tokenizer
-        self._sampler = sampler
+        self._codec = TextCodec(files, run.architecture.vocab_size)
         self._limit = limit
-        self._context = max(run.architecture.context, run.config.max_len)
+        self._request = functools.partial(
+            Request, group=1, max_tokens=limit, temperature=temperature, top_k=top_k, seed=seed
+        )
+        self._context = usable_context(run.architecture, run.config.max_len)
 
     def complete(self, prompt: str) -> Iterator[str]:
-        ids = self._tokenizer.prompt(_checked(prompt)).tolist()
+        ids = self._codec.encode(prompt)
         return self._tokenizer.stream(self._tokens(ids, self._files.stop_ids), ids)
 
     def chat(self) -> Callable[[str], Iterator[str]]:
@@ -43,14 +50,14 @@ class Writer:
         template = ChatTemplate(self._files) if self._files.chat_template else _OigTemplate(self._files)
         history: list[dict[str, str]] = []
         room = self._context - min(self._limit, self._context // 2)
-        _ = self._generator  # the wait comes before the first question
+        _ = self._stream  # the wait comes before the first question
 
         def answer(question: str) -> Iterator[str]:
-            messages = [*history, {"role": "user", "content": _checked(question)}]
-            ids = template.prompt(messages).tolist()
+            messages = [*history, {"role": "user", "content": checked_utf8(question)}]
+            ids = template.prompt(messages)
             while len(ids) > room and len(messages) > 1:
                 del messages[:2]
-                ids = template.prompt(messages).tolist()
+                ids = template.prompt(messages)
             pieces = self._tokenizer.stream(self._tokens(ids, template.stop_ids))
             for _ in range((len(history) + 1 - len(messages)) // 2):
                 log.warning("the chat has filled the model's context of %d; forgetting its oldest turn", self._context)
@@ -62,26 +69,26 @@ class Writer:
 
         return answer
 
-    def _tokens(self, prompt: list[int], stops: frozenset[int]) -> Iterator[int]:
-        if not prompt:
-            raise InputError(f"the prompt is empty, and the tokenizer {self._files.name} has no start token")
-        if len(prompt) >= self._context:
-            raise InputError(f"the prompt has {len(prompt):,} tokens, but the model's context is {self._context:,}")
-        size = self._run.architecture.vocab_size
-        if max(prompt) >= size:
-            raise InputError(f"the tokenizer {self._files.name} gives the id {max(prompt)}, but vocab_size is {size}")
-        tokens = self._generator(prompt, min(self._limit, self._context - len(prompt)), self._sampler)
-        return itertools.takewhile(lambda token: token not in stops, tokens)
+    def _tokens(self, prompt: np.ndarray, stop_ids: frozenset[int]) -> Iterator[int]:
+        """A bad prompt is refused before the weights are read."""
+        checked_prompt(prompt, "the prompt", self._run.architecture.vocab_size, self._context)
+        tokens = self._stream(self._request([prompt], stop_ids=stop_ids, step=self._run.step))
+        return (token for token in tokens if token not in stop_ids)
 
     @functools.cached_property
-    def _generator(self) -> Generator:
+    def _stream(self) -> Stream:
         run = self._run
+        model = run.architecture.model_copy(update={"lora": None})
         devices = jax.local_devices()
         dtype = np.dtype(DTYPES[run.config.precision])
         if devices[0].platform == "cpu":
             dtype = np.dtype(np.float32)
             devices = devices[:1]
-        return run.reading(lambda checkpoint: Generator(run.architecture, run.merged(checkpoint, dtype), devices))
+
+        def read(checkpoint: Checkpoint) -> Stream:
+            return Stream(model, run.merged(checkpoint, dtype), devices, self._context)
+
+        return run.reading(read)
 
 
 class _OigTemplate:
@@ -111,11 +118,3 @@ class _OigTemplate:
             yield sure[emitted:]
             emitted = len(sure)
         yield text.rstrip()[emitted:]
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"the prompt is not UTF-8, at character {error.start + 1}") from None
-    return text

@@ -107,7 +107,6 @@ def test_another_call_compiles_nothing_and_keeps_nothing(alone):
 
 def test_a_small_cache_makes_samples_wait_and_refuses_what_cannot_fit(alone, monkeypatch):
     monkeypatch.setattr(alone.decoding, "layout", alone.decoding.layout._replace(room=46))
-    monkeypatch.setattr(alone.decoding, "_cache_size", lambda _: alone.decoding._programs.places)
     waited = alone(PROMPTS, **RANDOM)
     with pytest.raises(InputError, match=r"takes 47 tokens, but .* room for the keys and values of 46 \(one device\)"):
         alone(PROMPTS)
@@ -131,8 +130,6 @@ def test_the_layout_has_the_smallest_tensor_degree_that_fits(monkeypatch):
         "tp 8",
         "tp 8",
     ]
-    monkeypatch.setattr(layout, "memory_pool", lambda _: 80 * 2**30)
-    assert str(Decoding(spec, one_sequence=True).layout.strategy) == "tp 8"
 
 
 @pytest.mark.parametrize(

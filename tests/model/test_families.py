@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 from hotspa_jax import InputError
 from hotspa_jax.cli import main
 from hotspa_jax.model.decoder import assemble, weight_specs
-from hotspa_jax.model.generation import Generator
 from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.tools import export
@@ -56,19 +55,6 @@ def test_transformers_loads_an_export_as_the_same_model(name, tmp_path):
     assert not any(found.values())
     logits = theirs(torch.tensor([TOKENS])).logits[0, -1, -8:].tolist()
     np.testing.assert_allclose(logits, REFERENCE["edits"][name]["logits"], atol=5e-5)
-
-
-@pytest.mark.parametrize("name", ["gemma with older spellings and a cap", "gpt2 scaled by layer", "qwen3_moe"])
-def test_the_cache_gives_transformers_logits(name, tmp_path):
-    model, weights = load(edits.write(tmp_path, *edits.EDITS[name]))
-    seen = []
-
-    def follow(logits):
-        seen.append(logits)
-        return TOKENS[-1]
-
-    list(Generator(model, jax.device_get(weights).items(), jax.devices("cpu")[:1])(TOKENS[:-1], 2, follow))
-    np.testing.assert_allclose(seen[1][-8:], REFERENCE["edits"][name]["logits"], atol=5e-5)
 
 
 @pytest.mark.parametrize(

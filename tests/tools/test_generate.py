@@ -8,14 +8,8 @@ import pytest
 from hotspa_jax.cli import main
 from hotspa_jax.cli.generate import _show
 from hotspa_jax.data.tokenizer import TokenizerFiles
-from hotspa_jax.model import generation
-from hotspa_jax.model.decoder import assemble
-from hotspa_jax.model.generation import Generator, Sampler
-from hotspa_jax.monitor.compiles import record_compiles
 from hotspa_jax.tools.generate import _OigTemplate
 from tests import tiny
-from tests.model.test_llama import load
-from tests.oracle import NEOX
 
 
 def greedy(model, prompt, limit):
@@ -30,33 +24,6 @@ def generate(capsys, folder, *arguments):
     status = main(["generate", str(folder), *arguments])
     captured = capsys.readouterr()
     return captured.out if status == 0 else (status, captured.err)
-
-
-def test_the_cache_gives_the_whole_sequences_logits_and_compiles_once(monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_TOKENS", 8)
-    config, weights = load(NEOX / "model")
-    generator, seen = Generator(config, jax.device_get(weights).items(), jax.devices("cpu")[:2]), []
-
-    def sample(logits):
-        seen.append(logits)
-        return int(logits.argmax())
-
-    prompt = list(range(3, 24))
-    tokens = prompt + list(generator(prompt, 6, sample))
-    # A prompt that leaves the last one's tokens partway, as a chat template may, and then one within it.
-    other = [*tokens[:23], 7, 8, 9]
-    with record_compiles() as compiles:
-        other += generator(other, 5, sample)
-        [_] = generator(other[:4], 1, sample)
-    assert not compiles
-    whole = assemble(config, weights)(np.array([tokens + [0] * 4, other]))
-    np.testing.assert_allclose(seen, [*whole[0, 20:26], *whole[1, 25:30], whole[1, 3]], atol=2e-5)
-
-
-def test_sampling_follows_the_tempered_softmax_of_the_top_k():
-    sample = Sampler(0.5, 3, np.random.default_rng(0))
-    counts = np.bincount([sample(np.log([1, 0.9, 3, 2])) for _ in range(40_000)], minlength=4)
-    assert counts[1] == 0 and counts / 40_000 == pytest.approx(np.array([1, 0, 9, 4]) / 14, abs=0.01)
 
 
 def test_a_prompt_is_continued_greedily_or_by_seed(tuned, capsys):
