@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,44 +11,53 @@ import optax
 
 from hotspa_jax.checkpoint.checkpoints import Record
 from hotspa_jax.checkpoint.lifecycle import RunFolder
-from hotspa_jax.checkpoint.resume import count_steps, data_rules
+from hotspa_jax.checkpoint.resume import data_rules
 from hotspa_jax.config import BucketConfig, Config
+from hotspa_jax.config.data import missing_files
 from hotspa_jax.console import RunConsole
-from hotspa_jax.data.batches import Batches
-from hotspa_jax.data.corpus import corpus_for
+from hotspa_jax.data.corpus import Corpus, corpus_for, whole_documents
+from hotspa_jax.data.tokenizer import TokenizerFiles, tokenizer_name
 from hotspa_jax.decoding.completer import Completer
 from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.stop import stop_requests
 from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError, RunError
-from hotspa_jax.evaluation import HeldOut, describe
+from hotspa_jax.evaluation import HeldOut
+from hotspa_jax.lessons import Lessons
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.meshes.devices import job_devices, memory_pool
 from hotspa_jax.meshes.strategy import Bucket
 from hotspa_jax.model.decoder import Decoder, Weights, assemble
 from hotspa_jax.model.initial import draw_weights
+from hotspa_jax.model.loss import LossFunction
 from hotspa_jax.model.pretrained import Pretrained
 from hotspa_jax.model.settings import check_context
 from hotspa_jax.monitor.compiles import record_compiles
 from hotspa_jax.monitor.dashboards import Dashboards
-from hotspa_jax.monitor.display import device_count, progress, route_table, weight_count
+from hotspa_jax.monitor.display import describe, device_count, progress, route_table, weight_count
 from hotspa_jax.monitor.divergence import Divergence
 from hotspa_jax.monitor.metrics import Metrics, batch_metrics, usage
 from hotspa_jax.monitor.observe import profiled
 from hotspa_jax.monitor.stop_token import warn_of_unlearnable_stop
+from hotspa_jax.objectives import reference
+from hotspa_jax.objectives.choice import objective_for
+from hotspa_jax.objectives.policy import Policy
+from hotspa_jax.objectives.rollouts import RewardError
 from hotspa_jax.planner.auto import Auto
 from hotspa_jax.step.balance import Balance, balance_metrics
 from hotspa_jax.step.compiled import CompiledStep
-from hotspa_jax.step.feed import Work, prepare
+from hotspa_jax.step.feed import Work
 from hotspa_jax.step.hardware import Hardware, start_backend
-from hotspa_jax.step.hot import hot_step
+from hotspa_jax.step.hot import UNOBSERVED, Observer, Sums, hot_step
 from hotspa_jax.step.kernel import kernel_of_job
 from hotspa_jax.step.memory import Peaks, find_peaks, refuse_what_cannot_fit
 from hotspa_jax.step.optimizer import build_update
 from hotspa_jax.step.rehome import Rehome, whole_copy
 from hotspa_jax.step.scaling import LossScale
 from hotspa_jax.step.spec import DTYPES, StepSpec
-from hotspa_jax.step.update import TrainState, Update
+from hotspa_jax.step.update import Outcome, TrainState, Update
+
+COUNTS = ("documents", "pairs", "prompts")  # of an evaluation, which are the same each time
 
 
 class Trainer:
@@ -59,18 +67,22 @@ class Trainer:
     leading axis, and its gradients are clipped only if the config sets `optimizer.clip_norm`. `documents` replace
     `data.files`: strings, sequences of token ids, or records as in JSON Lines, chats too.
 
+    `loss(logprob, extras)` replaces the config's objective. It returns a value for each target, from that target's
+    log-probability and its record's `extras`, and the step takes the mean of those.
+
     If `output_dir` holds a checkpoint, the run resumes from it.
     """
 
     _update: Update
     _is_compiled: bool
-    _completer: Completer | None  # made on first use
+    _has_begun = False  # whether the objective has
 
     def __init__(
         self,
         config: Config,
         optimizer: optax.GradientTransformation | None = None,
         documents: Iterable[Any] | None = None,
+        loss: LossFunction | None = None,
     ) -> None:
         # The checks come cheapest first. Nothing compiles among them, except that `buckets: auto` tries its plans.
         self._optimizer = optimizer
@@ -90,6 +102,7 @@ class Trainer:
         self._hardware = Hardware.of(config, model, devices, hosts)
         buckets = resolve_buckets(config.buckets, len(devices), model)
         check_context(model, config.max_len)
+        self._objective = objective_for(config, loss)
 
         with _own_settings(), self._folder.opening(model, reads_files=documents is None) as stored:
             self._kernel = kernel_of_job(config.attention, devices, DTYPES[config.precision], model)
@@ -106,15 +119,20 @@ class Trainer:
                 self._use_buckets(buckets)
             else:
                 self._folder.prepare_compile_cache()
-                Auto(config, model, self._corpus, self._hardware).choose(self._try_buckets)
-            self._open_stream()
+                assert self._lessons.corpus
+                Auto(config, model, self._lessons.corpus, self._hardware).choose(self._try_buckets)
             self._state = self._folder.restore(self._update.home) or self._first_state(pretrained)
-            if model.lora and model.head not in self._update.trained:
+            if self._objective.needs_reference and not stored:
+                self._keep_reference()
+            corpus = self._lessons.corpus
+            if model.lora and model.head not in self._update.trained and corpus and not corpus.columns:
                 head = self._update.home.weights[model.head]
-                warn_of_unlearnable_stop(config, self._corpus, self._state.weights[model.head], head)
+                warn_of_unlearnable_stop(config, corpus, self._state.weights[model.head], head)
 
     def fit(self) -> None:
         """Train to the last step. After SIGTERM or Ctrl-C, finish the step, save, and return early."""
+        if self._lessons.corpus is None:
+            raise missing_files()
         if self.steps_done >= self.steps:
             self.close()
             self._console.print(f"{self.config.output_dir} is already finished, at step {self.steps_done}")
@@ -133,16 +151,20 @@ class Trainer:
         if self.steps_done < self.steps:
             self._console.print(f"stopped and saved at step {self.steps_done} of {self.steps}; run again to resume")
 
-    def step(self) -> Metrics:
-        """Train on the next batch, evaluate and checkpoint if they are due, and return what `metrics.jsonl` records."""
-        with watchdog.watching(self.steps_done + 1, "starting the step", self._timeout):
+    def step(self, documents: Iterable[Any] | None = None) -> Metrics:
+        """Train on the next batch or on these, evaluate and checkpoint if they are due, and return the step's metrics.
+
+        Every process passes the same `documents`. They leave the run's place in its own data as it is.
+        """
+        with watchdog.watching(self.steps_done + 1, "starting the step", self._timeout), self._saving_if_rewards_fail():
+            own = None if documents is None else self._own_batch(documents)
             self._folder.reacquire()
             scale_before = self._scale
-            metrics = self._train()
+            metrics = self._train(own)
             try:
                 if self._held_out and self._is_due(self.config.eval.every):
                     score = self.evaluate()
-                    metrics |= {f"eval_{name}": score[name] for name in ("loss", "perplexity", "targets")}
+                    metrics |= {f"eval_{name}": value for name, value in score.items() if name not in COUNTS}
             finally:  # the update is made, whatever happens now; and no checkpoint is ever ahead of the log
                 self._record(metrics, scale_before)
         if self._is_due(self.config.checkpoint.every):
@@ -152,15 +174,23 @@ class Trainer:
         return metrics
 
     def evaluate(self, documents: Iterable[Any] | None = None) -> dict[str, Any]:
-        """The `loss`, `perplexity`, `targets` and `documents` of `eval.files`, or of these. Training is unaffected."""
+        """The objective's score of `eval.files`, or of these. It has a `loss`. Training is unaffected."""
         held_out = self._held_out
         if documents is not None or held_out is None:
-            held_out = HeldOut(self.config, self._architecture.vocab_size, self._console, documents)
+            held_out = HeldOut(self.config, self._objective, self._architecture.vocab_size, self._console, documents)
         with _own_settings(), self._watching("evaluating"):
-            if not self._step.evaluation:
-                with self._folder.caching(), watchdog.paused("compiling"):
-                    self._step.compile(training=False, evaluation=True)
-            return held_out.score(self._step, self._cast())
+            self._begin()
+            return held_out.score(self._policy())
+
+    def logprobs(self, documents: Iterable[Any]) -> list[np.ndarray]:
+        """For each document, in the order given, the log-probability of each of its tokens but the first."""
+        with peers.together():
+            corpus = whole_documents(self.config, self._architecture.vocab_size, documents, self._tokenizer)
+        if corpus is None:
+            return []
+        peers.require_same({"the digest of the documents": corpus.digest})
+        with _own_settings(), self._watching("evaluating"):
+            return self._policy().logprobs(corpus, np.arange(corpus.examples))
 
     def generate(
         self,
@@ -173,7 +203,6 @@ class Trainer:
         """Sample a completion of each prompt from the current weights: text for a text or a chat, and ids for ids."""
         settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
         with _own_settings(), self._watching("generating"), self._folder.caching():
-            self._completer = self._completer or Completer(self.config, self._step.spec)
             return self._completer(self._cast(), prompts, step=self.steps_done, **settings)
 
     def save(self, wait: bool = True) -> None:
@@ -186,7 +215,7 @@ class Trainer:
                 self._hardware,
                 self.steps_done,
                 self.steps,
-                self._position,
+                self._lessons.position,
                 self._scale,
                 self._balance,
             )
@@ -217,11 +246,9 @@ class Trainer:
             raise InputError("set_buckets: takes a list of buckets; auto is for a run's start")
         peers.require_same({"buckets": config.model_dump(mode="json")["buckets"]})
         self._set_config(config)
-        self._stream.close()
         before = self._update.home
         with _own_settings():
             self._use_buckets(resolved)
-            self._open_stream()
             self._move_state(before)
 
     def _cast(self) -> Weights:
@@ -238,39 +265,75 @@ class Trainer:
         rehome(values)
         self._state = jax.tree.unflatten(structure, [values[number] for number in there])
 
-    def _train(self) -> Metrics:
+    def _policy(self) -> Policy:
+        now = self._state.weights, self.steps_done, self.steps
+        return Policy(self.config, self._step, self._completer, self._reference, *now, self._folder.caching)
+
+    def _begin(self) -> None:
+        """Show the objective, once, the batches that are to come."""
+        if not self._has_begun:
+            held_out = [(self._held_out.corpus, self._held_out.batches())] if self._held_out else []
+            self._objective.begin(self._policy(), [*self._lessons.coming(self.steps - self.steps_done), *held_out])
+            self._has_begun = True
+
+    def _train(self, own: Corpus | None) -> Metrics:
         start = time.perf_counter()
-        scale = self._scale.value if self._scale else None
-        with record_compiles() as compiles, _own_settings():
+        with record_compiles() as compiles, _own_settings(), self._lessons.attempt():
             if not self._is_compiled:
                 with watchdog.paused("compiling"):
                     self._compile(within=memory_pool(self._hardware.devices))
-            with self._next_batch() as work, profiled(self.config, self.steps_done + 1) as profiler:
-                scales = self._balance.scales(self._architecture, work, scale)
-                sums = hot_step(self._step, self._cast(), work.calls, profiler, scales)
-                self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets, scale)
+            self._begin()
+            work, of_objective = self._lessons.next(self._policy(), own)
+            for _ in range(self._objective.updates - 1):
+                self._await_update(work, *self._launch_update(work))
+            with profiled(self.config, self.steps_done + 1) as profiler:
+                sums, outcome = self._launch_update(work, profiler)
                 self.steps_done += 1
-                self._position = work.end
-                watchdog.reached("waiting for the devices")
-                loss, grad_norm, applied, lr = jax.tree.map(np.ndarray.item, jax.device_get(outcome))
-                auxiliary = jax.device_get(sums.auxiliary)
+                self._lessons.position = work.end
+                of_update = self._await_update(work, sums, outcome)
         seconds = time.perf_counter() - start
+        return {
+            "step": self.steps_done,
+            **of_update,
+            **of_objective,
+            "seconds": seconds,
+            "compiles": len(compiles),
+            "state_bytes": sums.state_bytes,
+            **usage(self._hardware.devices, work.flops * self._objective.updates, seconds),
+            **profiler.with_times(batch_metrics(work), work.assignments, self._step.spec.programs),
+        }
+
+    def _launch_update(self, work: Work, observer: Observer = UNOBSERVED) -> tuple[Sums, Outcome]:
+        watchdog.reached("running the buckets")
+        scale = self._scale.value if self._scale else None
+        scales = self._balance.scales(self._architecture, work, scale)
+        sums = hot_step(self._step, self._cast(), work.calls, observer, scales)
+        self._state, outcome = self._update(self._state, sums.gradient, sums.loss, work.targets, scale)
+        return sums, outcome
+
+    def _await_update(self, work: Work, sums: Sums, outcome: Outcome) -> Metrics:
+        watchdog.reached("waiting for the devices")
+        loss, grad_norm, applied, lr = jax.tree.map(np.ndarray.item, jax.device_get(outcome))
+        auxiliary = jax.device_get(sums.auxiliary)
+        scale = self._scale.value if self._scale else None
         self._balance = self._balance.after(auxiliary, applied)
         if self._scale:
             self._scale = self._scale.after(loss, grad_norm, applied)
         return {
-            "step": self.steps_done,
             "loss": loss,
             "grad_norm": grad_norm,
             **{name: value for name, value in (("lr", lr), ("loss_scale", scale)) if value is not None},
             **balance_metrics(self._architecture, work, auxiliary),
             "skipped": not applied,
-            "seconds": seconds,
-            "compiles": len(compiles),
-            "state_bytes": sums.state_bytes,
-            **usage(self._hardware.devices, work.flops, seconds),
-            **profiler.with_times(batch_metrics(work), work.assignments, self._step.spec.programs),
         }
+
+    @contextlib.contextmanager
+    def _saving_if_rewards_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except RewardError:
+            self.save()
+            raise
 
     def _record(self, metrics: Metrics, scale: LossScale | None) -> None:
         """Raises a RunError if a save has failed or the run has diverged."""
@@ -283,36 +346,32 @@ class Trainer:
 
     def _open_data(self, documents: Iterable[Any] | None, stored: Record | None) -> None:
         config = self.config
-        vocab_size = self._architecture.vocab_size
-        rules = data_rules(stored)
+        self._rules = data_rules(stored)
         with peers.together():
-            self._corpus = corpus = corpus_for(config, vocab_size, self._console, documents, rules=rules)
+            self._tokenizer = TokenizerFiles(tokenizer_name(config))
+        corpus = self._read(documents) if config.data.files or documents is not None else None
         self._folder.check_corpus(corpus)
-        self._held_out = HeldOut(config, vocab_size, self._console, rules=rules) if config.eval.files else None
-        self._batches = Batches(
-            corpus.lengths, config.data, seed=config.seed, epochs=config.epochs, mixture=corpus.mixture
-        )
+        self._lessons = Lessons(config, self._objective, corpus, stored)
+        self._held_out = None
+        if config.eval.files:
+            vocab_size = self._architecture.vocab_size
+            self._held_out = HeldOut(config, self._objective, vocab_size, self._console, rules=self._rules)
         self.steps_done = stored.step if stored else 0
-        self._position = stored.position if stored else 0
-        self.steps = count_steps(config, self._batches, stored)
+        self.steps = self._lessons.steps
 
-    def _open_stream(self) -> None:
-        feed = functools.partial(prepare, corpus=self._corpus, policy=self.config.dispatch, spec=self._step.spec)
-        self._stream = self._batches.stream(self._position, feed)
+    def _own_batch(self, documents: Iterable[Any]) -> Corpus:
+        corpus = self._read(documents)
+        peers.require_same({"the digest of the documents": corpus.digest})
+        return corpus
 
-    @contextlib.contextmanager
-    def _next_batch(self) -> Iterator[Work]:
-        """After an error or an interrupt, a batch that made no update is the next one again."""
-        try:
-            watchdog.reached("reading the batch")
-            if (work := next(self._stream, None)) is None:
-                raise RuntimeError(f"there is no batch left: all {self.config.epochs} epochs are done")
-            watchdog.reached("running the buckets")
-            yield work
-        except BaseException:
-            self._stream.close()
-            self._open_stream()
-            raise
+    def _read(self, documents: Iterable[Any] | None) -> Corpus:
+        """Examples to train on: the caller's, or else those of `data.files`."""
+        settings: dict[str, Any] = {"wants_extras": self._objective.takes_extras, "tokenizer": self._tokenizer}
+        with peers.together():
+            vocab_size = self._architecture.vocab_size
+            corpus = corpus_for(self.config, vocab_size, self._console, documents, rules=self._rules, **settings)
+            self._objective.check(corpus)
+        return corpus
 
     def _use_buckets(self, buckets: Sequence[Bucket]) -> None:
         config = self.config
@@ -322,15 +381,18 @@ class Trainer:
             dtype,
             self._kernel,
             buckets,
-            config.data,
+            config.step_data,
             self._hardware,
             config.reduce_between_hosts,
             home_follows_stages=self._optimizer is None,  # the caller's own may need a whole stack of layers
+            loss=self._objective.loss,
         )
         self._step = CompiledStep(spec)
-        self._update = build_update(config.optimizer, self.steps, spec, self._optimizer)
+        self._update = build_update(config.optimizer, self.steps * self._objective.updates, spec, self._optimizer)
         self._is_compiled = False
-        self._completer = None
+        self._completer = Completer(config, spec, self._tokenizer)
+        self._reference = reference.Reference(lambda *a, folder=self._folder: folder.kept_arrays(*a))
+        self._lessons.use(spec)
 
     def _try_buckets(self, buckets: tuple[BucketConfig, ...]) -> Peaks:
         """Take up the planner's buckets, and return their compiled peaks of memory."""
@@ -343,7 +405,8 @@ class Trainer:
         """Refuses programs that need a pool of more than `within` bytes."""
         with self._folder.caching():
             self._update.compile()
-            self._step.compile(evaluation=self._held_out is not None)
+            self._step.spec.use_loss(self._objective.loss)
+            self._step.compile(evaluation=self._held_out is not None or self._objective.scores)
         if within:
             with peers.together():  # perhaps only one stage is too large
                 refuse_what_cannot_fit(find_peaks(self._step, self._update), within)
@@ -356,10 +419,17 @@ class Trainer:
             weights = pretrained.load(home, seed) if pretrained else draw_weights(self._architecture, seed, home)
             return self._update.start(weights)
 
+    def _keep_reference(self) -> None:
+        home = reference.trained_home(self._step.spec)
+        self._folder.keep_arrays(
+            reference.NAME, {name: self._state.weights[name] for name in home}, home, self._hardware
+        )
+
     def _describe(self) -> None:
         spec = self._step.spec
         self._console.print(f"model    {weight_count(spec.route)}, {self.config.precision}, {self._kernel} attention")
-        self._console.print(f"data     {self._corpus.summary}")
+        if self._lessons.corpus:
+            self._console.print(f"data     {self._lessons.corpus.summary}")
         if self._held_out:
             self._console.print(f"held out {self._held_out.corpus.summary}")
         self._console.print(f"devices  {device_count(spec.hardware)}")

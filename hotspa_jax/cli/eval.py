@@ -1,4 +1,4 @@
-"""Measure the held-out loss and perplexity of a run's newest checkpoint."""
+"""Measure a run's newest checkpoint on held-out data."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from hotspa_jax.distributed import peers
-    from hotspa_jax.evaluation import describe
+    from hotspa_jax.monitor.display import describe
     from hotspa_jax.tools.evaluate import evaluate_run
 
     score = evaluate_run(arguments.run_dir, arguments.overrides)
@@ -22,4 +22,4 @@ def run(arguments: argparse.Namespace) -> None:
         return
     print(f"held out {score.pop('data')}\nstep {score['step']}: {describe(score)}")
     if arguments.json:
-        print(json.dumps({key: value if math.isfinite(value) else None for key, value in score.items()}))
+        print(json.dumps({key: value if math.isfinite(value or 0) else None for key, value in score.items()}))

@@ -6,6 +6,7 @@ import sys
 
 from hotspa_jax.cli.arguments import add_config, up_to
 from hotspa_jax.config import load_config
+from hotspa_jax.config.data import missing_files
 from hotspa_jax.distributed.ranks import find_rank
 
 
@@ -16,6 +17,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int | None:
     config = load_config(arguments.config, arguments.overrides)
+    if not config.data.files:  # only the library can do without
+        raise missing_files()
     if config.cpu_devices and find_rank(os.environ) and sys.stdout:
         _mute_native_output()
     from hotspa_jax.trainer import Trainer

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
 from hotspa_jax.config.schema import Folder, Length, Section
+from hotspa_jax.errors import InputError
 
 
 class Weighted(Section):
@@ -36,6 +37,10 @@ def path_of(entry: str | Weighted) -> str:
 
 def weight_of(entry: str | Weighted) -> float | None:
     return None if isinstance(entry, str) else entry.weight
+
+
+def missing_files(key: str = "data.files") -> InputError:
+    return InputError(f"{key}: is required; list the files, globs or folders to train on")
 
 
 class DataConfig(Section):

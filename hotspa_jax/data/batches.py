@@ -47,15 +47,16 @@ class Batches:
             raise ValueError("without epochs, the batches never end")
         if self._config.batch_documents:
             return -(-self._epochs * len(self._lengths) // self._config.batch_documents)
-        return sum(1 for _ in self._batches(0))
+        return sum(1 for _ in self.at(0))
 
     def stream(self, position: int, prepare: Callable[[Batch], T]) -> Generator[T, None, None]:
         """`prepare` of each batch from `position` on, run ahead in a thread that `close()` stops."""
-        stream = _run_ahead(_Prepared(self._batches, position, prepare))
+        stream = _run_ahead(_Prepared(self.at, position, prepare))
         _STREAMS.add(stream)
         return stream
 
-    def _batches(self, position: int) -> Iterator[Batch]:
+    def at(self, position: int) -> Iterator[Batch]:
+        """The batches from `position` on."""
         by_tokens = self._config.batch_tokens is not None
         budget = self._config.batch_tokens or self._config.batch_documents
         pending = np.empty(0, np.int64)

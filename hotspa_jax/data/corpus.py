@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 
 from hotspa_jax.config import Config, DataConfig
-from hotspa_jax.config.data import path_of, weight_of
+from hotspa_jax.config.data import missing_files, path_of, weight_of
 from hotspa_jax.config.objective import RecordKind
 from hotspa_jax.data.batches import Batches
 from hotspa_jax.data.cache import old_folder, open_cached
@@ -30,6 +30,7 @@ from hotspa_jax.errors import InputError
 
 log = logging.getLogger("hotspa_jax")
 _BLOCK = 2**20  # records at a time
+_UNCUTTABLE = "it cannot be cut, so shorten it or add a longer bucket"
 
 
 class Corpus:
@@ -215,6 +216,21 @@ def corpus_for(
     )
 
 
+def whole_documents(
+    config: Config, vocab_size: int, documents: Iterable[Any], tokenizer: TokenizerFiles
+) -> Corpus | None:
+    """The caller's documents, one for one, with every token but the first as a target. None if there are none."""
+    records = list(own_records(documents, Reading(config.data.text_key, vocab_size), Traps(), parse_record))
+    for content, _, index in records:
+        if not (len(content) if isinstance(content, str) else content.size):
+            raise InputError(f"documents[{index}]: is empty")
+    if not records:
+        return None
+    store = MemoryStore(records, Encoder(tokenizer, vocab_size, _own_place, "documents"))
+    given = Corpus(store, config.max_len, "error", _own_place, remedy=_UNCUTTABLE)
+    return Corpus.of_tokens(map(Tokens, given.read(np.arange(given.examples))), vocab_size, config.max_len)
+
+
 def cache_dir_of(config: Config) -> Path:
     return config.data.cache_dir or config.output_dir / "tokens"
 
@@ -252,14 +268,10 @@ def open_corpus(
     rules: int = RULES,
     kind: RecordKind = "documents",
     wants_extras: bool = False,
-    whole: bool = False,
 ) -> Corpus:
-    """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory.
-
-    With `whole`, a document that is too long is refused whatever `config.overlong` says.
-    """
+    """Open `config.files` through the token cache, or tokenize the caller's own `documents` into memory."""
     reading = Reading(config.text_key, vocab_size, rules, kind)
-    overlong, remedy = _overlong(config, kind, whole)
+    overlong, remedy = _overlong(config, kind)
     if documents is None and not config.files:
         raise missing_files(key)
     if documents is not None:
@@ -290,18 +302,14 @@ def open_corpus(
     return corpus
 
 
-def missing_files(key: str = "data.files") -> InputError:
-    return InputError(f"{key}: is required; list the files, globs or folders to train on")
-
-
 def _loaded(tokenizer: str | TokenizerFiles) -> TokenizerFiles:
     return TokenizerFiles(tokenizer) if isinstance(tokenizer, str) else tokenizer
 
 
-def _overlong(config: DataConfig, kind: RecordKind, whole: bool) -> tuple[str, str]:
+def _overlong(config: DataConfig, kind: RecordKind) -> tuple[str, str]:
     """What becomes of a document that is too long, and the advice if it is refused. Only plain ones can be split."""
-    if whole or kind == "prompts":
-        return "error", "it cannot be cut, so shorten it or add a longer bucket"
+    if kind == "prompts":
+        return "error", _UNCUTTABLE
     if kind == "pairs":
         return "error" if config.overlong == "error" else "truncate", "set data.overlong to truncate"
     return config.overlong, "set data.overlong to split or truncate"

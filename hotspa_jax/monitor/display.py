@@ -20,6 +20,14 @@ from hotspa_jax.monitor.metrics import Metrics
 from hotspa_jax.step.hardware import Hardware
 
 RECENT_STEPS = 20
+FIGURES = {
+    "reward": "reward {:.4f}",
+    "loss": "loss {:.4f}",
+    "perplexity": "perplexity {:.5g}",
+    "rewards/margins": "margin {:.3f}",
+    "rewards/accuracies": "accuracy {:.1%}",
+    "completions/mean_length": "length {:.1f}",
+}
 
 
 def weight_count(route: Route) -> str:
@@ -58,6 +66,21 @@ def route_table(route: Route) -> Table:
     return table
 
 
+def describe(score: Metrics) -> str:
+    """An evaluation's result."""
+    if "perplexity" in score:
+        text = "loss {loss:.4f}, perplexity {perplexity:,.2f}, on {targets:,} targets in {documents:,} documents"
+        return text.format(**score)
+    counts = [f"on {score[noun]:,} {noun}" for noun in ("pairs", "prompts") if noun in score]
+    return ", ".join([*_figures(score), *counts])
+
+
+def _figures(metrics: Metrics) -> list[str]:
+    """Beside a reward, the loss says little."""
+    keys = [key for key in FIGURES if key != "loss" or "reward" not in metrics]
+    return [FIGURES[key].format(metrics[key]) for key in keys if metrics.get(key) is not None]
+
+
 @contextlib.contextmanager
 def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]]:
     """Yields a function that shows a step: on one line in a terminal, and on a line each in a log file."""
@@ -68,7 +91,7 @@ def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]
         return f"step {metrics['step']:>{len(str(steps))}}/{steps}"
 
     def line(metrics: Metrics) -> Text:
-        text = f"{place(metrics)}  loss {metrics['loss']:.4f}"
+        text = f"{place(metrics)}  {'  '.join(_figures(metrics))}"
         if next(shown) == 0:  # it compiles, or loads the programs, so its speed says nothing
             return Text(f"{text}  {metrics['seconds']:.1f} s with start-up")
         recent.append(metrics)
@@ -83,9 +106,8 @@ def progress(console: Console, steps: int) -> Iterator[Callable[[Metrics], None]
         else:
             console.print(line(metrics))
         if "eval_loss" in metrics:  # this line stays, above the one that changes
-            loss = metrics["eval_loss"]
-            perplexity = metrics["eval_perplexity"]
-            console.print(f"{place(metrics)}  held-out loss {loss:.4f}  perplexity {perplexity:.5g}")
+            held_out = {key.removeprefix("eval_"): value for key, value in metrics.items() if key.startswith("eval_")}
+            console.print(f"{place(metrics)}  held-out {'  '.join(_figures(held_out))}")
 
     live = Live(Text("compiling"), console=console, auto_refresh=False)
     with live if console.is_terminal else contextlib.nullcontext():

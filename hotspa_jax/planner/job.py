@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hotspa_jax.config import Config, DataConfig
+from hotspa_jax.config.objective import GrpoConfig
 from hotspa_jax.costs.memory import MemoryModel
 from hotspa_jax.costs.shape import shape_of
 from hotspa_jax.data.mixture import Mixture
@@ -32,9 +33,12 @@ class Job:
         """The sample is shuffled even where training is not, since a file's start may be unlike the rest."""
         mixture = mixture or Mixture((len(lengths),))
         in_run = config.epochs * len(lengths) if config.epochs else math.inf
+        if isinstance(config.objective, GrpoConfig):  # the worst case: no completion ends early
+            lengths = np.minimum(lengths + config.objective.max_tokens, config.max_len)
+            in_run *= config.objective.group
         count = DRAWN
         while True:
-            batches = _cut(_draw(lengths, mixture, int(min(count, in_run)), config.seed), config.data)
+            batches = _cut(_draw(lengths, mixture, int(min(count, in_run)), config.seed), config.step_data)
             if count >= in_run:
                 return cls(config, model, _representatives(batches))
             if len(batches) > 2:  # the last is cut short by the draw
@@ -48,7 +52,7 @@ class Job:
 
     def memory(self, devices: int) -> MemoryModel:
         config = self.config
-        return MemoryModel(shape_of(self.model), self.dtype.itemsize, config.optimizer.name, config.data, devices)
+        return MemoryModel(shape_of(self.model), self.dtype.itemsize, config.optimizer.name, config.step_data, devices)
 
 
 def _draw(lengths: np.ndarray, mixture: Mixture, count: int, seed: int) -> np.ndarray:

@@ -52,7 +52,9 @@ def check(
     kernel = kernel_for(config.attention, sheet.capability, dtype, model.head_size)
 
     hardware = Hardware.of(config, model, devices, tuple(n * hosts // gpus for n in range(gpus)))
-    step = CompiledStep(StepSpec(model, dtype, kernel, buckets, config.data, hardware, config.reduce_between_hosts))
+    step = CompiledStep(
+        StepSpec(model, dtype, kernel, buckets, config.step_data, hardware, config.reduce_between_hosts)
+    )
     update = build_update(config.optimizer, config.steps or 1, step.spec)
     try:
         update.compile()

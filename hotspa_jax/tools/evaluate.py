@@ -11,7 +11,8 @@ from hotspa_jax.checkpoint.tokenizer_copy import check_tokenizer_copy
 from hotspa_jax.config import BucketConfig, Config
 from hotspa_jax.config.loading import with_overrides
 from hotspa_jax.console import RunConsole
-from hotspa_jax.data.tokenizer import run_tokenizer, tokenizer_name
+from hotspa_jax.data.tokenizer import TokenizerFiles, run_tokenizer, tokenizer_name
+from hotspa_jax.decoding.completer import Completer
 from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError
@@ -19,6 +20,9 @@ from hotspa_jax.evaluation import HeldOut
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.meshes.devices import job_devices
 from hotspa_jax.meshes.strategy import Bucket
+from hotspa_jax.objectives.choice import objective_for
+from hotspa_jax.objectives.policy import Policy
+from hotspa_jax.objectives.reference import Reference
 from hotspa_jax.step.compiled import CompiledStep
 from hotspa_jax.step.hardware import Hardware, start_backend
 from hotspa_jax.step.kernel import kernel_of_job
@@ -37,7 +41,9 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
         raise InputError(f"model.{key}: is {before} in the checkpoint, and cannot be changed to {now}")
     if not config.buckets:
         raise InputError("buckets: auto is for a run's start; leave it out, and the run's own buckets serve")
-    peers.require_same(config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision", "compress"}))
+    peers.require_same(
+        config.model_dump(mode="json", include={"buckets", "dispatch", "eval", "precision", "compress", "objective"})
+    )
     start_backend(config.cpu_devices)
     devices, hosts = job_devices(config.cpu_devices)
     hardware = Hardware.of(config, model, devices, hosts)
@@ -50,14 +56,18 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
             check_tokenizer_copy(run.folder)
             own["tokenizer"] = run_tokenizer(run.folder, config).name
         data = config.data.model_copy(update=own)
-        held_out = HeldOut(config.model_copy(update={"data": data}), model.vocab_size, RunConsole(quiet=True))
-        step = CompiledStep(StepSpec(model, dtype, kernel, buckets, config.data, hardware))
+        config = config.model_copy(update={"data": data})
+        objective = objective_for(config)
+        held_out = HeldOut(config, objective, model.vocab_size, RunConsole(quiet=True))
+        step = CompiledStep(StepSpec(model, dtype, kernel, buckets, config.step_data, hardware, loss=objective.loss))
         with peers.together():
             weights = run.weights(step.spec.home_tensors)
         step.compile(training=False, evaluation=True)
-        weights = step.cast(weights, run.step, run.checkpoint.record.steps)
+        completer = Completer(config, step.spec, TokenizerFiles(tokenizer_name(config)))
+        reference = Reference(lambda *a: run.kept_arrays(*a))
+        policy = Policy(config, step, completer, reference, weights, run.step, run.checkpoint.record.steps)
         with watchdog.watching(run.step, "evaluating", config.watch.timeout_on(hardware.platform)):
-            return {"step": run.step, **held_out.score(step, weights), "data": held_out.corpus.summary}
+            return {"step": run.step, **held_out.score(policy), "data": held_out.corpus.summary}
 
 
 def _buckets(config: Config, run: StoredRun, devices: int) -> tuple[Bucket, ...]:

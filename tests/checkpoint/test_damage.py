@@ -39,7 +39,7 @@ def cut(data, draw):
 
 def what_training_uses(trainer):
     weights = {name: weight.tobytes() for name, weight in trainer._state.weights.items()}
-    return trainer.steps_done, trainer._position, trainer._corpus.digest, weights
+    return trainer.steps_done, trainer._lessons.position, trainer._lessons.corpus.digest, weights
 
 
 @pytest.mark.parametrize("damage", [flip, cut])

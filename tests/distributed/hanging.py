@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 import hotspa_jax.trainer
-from hotspa_jax import Trainer, evaluation
+from hotspa_jax import Trainer
 from hotspa_jax.distributed import peers, startup
+from hotspa_jax.objectives import policy
 from hotspa_jax.step.compiled import CompiledStep
 from tests import tiny
 from tests.launch.jobs import wait_for
@@ -41,7 +42,7 @@ print("unflushed")
 if has("in a step"):
     hotspa_jax.trainer.hot_step = forever
 if has("in an evaluation"):
-    evaluation.total_loss = forever
+    policy.total_loss = forever
 if has("between steps"):
     forever()
 Path(folder, f"two-steps-done-{peers.rank()}").touch()

@@ -24,8 +24,8 @@ def as_at_full_size(monkeypatch):
 
 def shapes_run(trainer):
     [program] = trainer._step.spec.programs.values()
-    with trainer._next_batch() as work:
-        [calls] = work.calls.values()
+    [calls] = trainer._lessons.next(trainer._policy()).work.calls.values()
+    trainer._lessons._rewind()
     run = {number for call in calls for n, own in call.lanes.items() for number in own.shapes[: call.counts[n]]}
     return {program.shapes[number][:2] for number in run}, len(calls)
 

@@ -75,7 +75,8 @@ class TrainingTask:
     def steps(self) -> int:
         config = self._config
         lengths, mixture = self._data
-        batches = Batches(lengths, config.data, seed=config.seed, epochs=config.epochs, mixture=mixture)
+        data = config.step_data if config.objective.records == "pairs" else config.data  # a pair has two lengths
+        batches = Batches(lengths, data, seed=config.seed, epochs=config.epochs, mixture=mixture)
         return config.steps or batches.count()
 
     def search_on(self, cluster: Cluster) -> TrainingSearch:
