@@ -60,7 +60,7 @@ class DecodingPrograms:
         self._block_layers = 1 if sizes.unstacked else model.num_hidden_layers
         placement = layout.placement
         gloo_hosts = hardware.hosts if hardware.platform == "cpu" else None
-        self._shard = Shard(model, kernel, placement, gloo_hosts, context, sizes.keys_per_turn)
+        self._shard = Shard(model, kernel, placement, gloo_hosts, context, sizes)
 
         self.mesh = factor_mesh(hardware.devices, placement.factors)
         self._per_device = NamedSharding(self.mesh, P(self.mesh.axis_names))

@@ -44,6 +44,7 @@ def draw(logits: Array, keys: Array, sampling: Sampling, vocabulary: VocabParall
     noise = _gumbel(ids, keys) * jnp.minimum(sampling.temperature, 1)
     scores = logits / jnp.maximum(sampling.temperature, 1) + noise
     scores = jnp.where(_ordered(logits) >= _kth_largest(logits, sampling.top_k, vocabulary), scores, -jnp.inf)
+    scores = lax.optimization_barrier(scores)  # inside the argmax, a CPU would make the noise one number at a time
 
     own = jnp.where(is_faulty, NOT_FINITE, vocabulary.start + scores.argmax(axis=0))
     tokens, tops = (vocabulary.tp.all_gather(x[None]) for x in (own, scores.max(axis=0)))  # each [tp, sequences]

@@ -7,9 +7,19 @@ from jax import Array, lax
 
 from hotspa_jax.decoding.cache import Cache, CachedRow, LayerCache, Pieces
 from hotspa_jax.decoding.sampling import Sampling, draw
+from hotspa_jax.decoding.sizes import Sizes
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.placement import Placement
-from hotspa_jax.model.decoder import EMBEDDING, Architecture, Weights, assemble, by_layer, output_of, weight_specs
+from hotspa_jax.model.decoder import (
+    EMBEDDING,
+    Architecture,
+    Weights,
+    assemble,
+    by_layer,
+    matrices_of,
+    output_of,
+    weight_specs,
+)
 from hotspa_jax.model.parallel import Parallel
 from hotspa_jax.model.vocabulary import VocabParallel
 from hotspa_jax.reshard.transfers import Hosts
@@ -32,12 +42,12 @@ class Shard:
         placement: Placement,
         gloo_hosts: Hosts | None,
         context: int,
-        keys_per_turn: int,
+        sizes: Sizes,
     ) -> None:
         group = functools.partial(Group.of, placement=placement, hosts=gloo_hosts)
         self._model = model
         self._context = context
-        self._keys_per_turn = keys_per_turn
+        self._sizes = sizes
         self._parallel = Parallel(kernel, tp=group(placement.tp, role="tp"), ep=group(placement.ep, role="ep"))
         self._replicas = group(placement.replicas)
         self._fsdp = FullySharded(functools.partial(group, role="fsdp"), weight_specs(model), placement)
@@ -61,6 +71,7 @@ class Shard:
             document = own.row(lax.iota(jnp.int32, self._context), Parallel())
             return document.first[positions], own.rotation(positions)
 
+        keys_per_turn = self._sizes.keys_per_turn
         pattern_of = by_layer(self._model, pattern)
 
         def layer(n: Index, weights: Weights, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
@@ -68,8 +79,11 @@ class Shard:
             number = first_layer + n
             first, rotation = pattern_of(number)
             own = LayerCache(cache, n, places)
-            row = CachedRow(first, positions, rotation, self._parallel, pieces, own, self._keys_per_turn, layer=number)
-            x, _ = output_of(assemble(self._model, weights, "layers")(x, row))
+            row = CachedRow(first, positions, rotation, self._parallel, pieces, own, keys_per_turn, layer=number)
+            module = assemble(self._model, weights, "layers")
+            for matrix in matrices_of(module).values():
+                matrix.weight_first = self._sizes.weight_first and tokens.shape[1] == 1
+            x, _ = output_of(module(x, row))
             return x, own.cache
 
         span = Span(start=0, layers=len(next(iter(block.values()))))

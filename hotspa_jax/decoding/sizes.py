@@ -14,10 +14,11 @@ class Sizes:
     # XLA's CPU back end would copy each layer's weights out of their stack for every token, and widen them to fp32.
     # So there that is done once, and each layer is a call of one program.
     unstacked: bool
+    weight_first: bool  # in a decoding step's products; see `Matrix`
 
 
-CPU = Sizes(batches=(4, 16, 32), pieces=16, piece_tokens=16, keys_per_turn=32, unstacked=True)
-GPU = Sizes(batches=(16, 64, 256), pieces=16, piece_tokens=128, keys_per_turn=256, unstacked=False)
+CPU = Sizes(batches=(4, 16, 32), pieces=16, piece_tokens=16, keys_per_turn=32, unstacked=True, weight_first=True)
+GPU = Sizes(batches=(16, 64, 256), pieces=16, piece_tokens=128, keys_per_turn=256, unstacked=False, weight_first=False)
 
 
 def sizes_for(platform: str) -> Sizes:

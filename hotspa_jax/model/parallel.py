@@ -89,6 +89,7 @@ class Matrix(nnx.Module):
     main_grad: Array | None = None  # in training, a stand-in whose cotangent is the weight's gradient, in fp32
     quantized: Quantized | None = None
     activation_bits: int | None = None
+    weight_first: bool = False  # the faster form for a few tokens on a CPU
     observer: Callable[..., None] | None = None  # is shown the inputs, to calibrate on
 
     def quantize(self, kind: Kind) -> None:
@@ -146,7 +147,10 @@ class Linear(Matrix):
         """[tokens, source] -> [tokens, target], with the adapter and without the bias."""
         x = self.inputs(x, tp)
         weight = self.widened(x.dtype, tp)
-        y = _product(x, weight) if self.main_grad is None else _product_with_main_grad(x, weight, self.main_grad)
+        if self.main_grad is not None:
+            y = _product_with_main_grad(x, weight, self.main_grad)
+        else:
+            y = _product_weight_first(x, weight) if self.weight_first else _product(x, weight)
         return self.add_adapter(y, x)
 
     def add_adapter(self, y: Array, x: Array) -> Array:
@@ -177,6 +181,11 @@ def row_parallel(x: Array, row: Row, linear: Linear) -> Array:
 
 def _product(x: Array, weight: Array) -> Array:
     return jnp.einsum("ti,oi->to", x, weight)
+
+
+def _product_weight_first(x: Array, weight: Array) -> Array:
+    """XLA's CPU back end repacks a product's second operand at every call. The barrier keeps it from swapping them."""
+    return jax.lax.optimization_barrier(jnp.einsum("oi,ti->ot", weight, x)).T
 
 
 @jax.custom_vjp

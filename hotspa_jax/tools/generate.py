@@ -78,7 +78,6 @@ class Writer:
     @functools.cached_property
     def _stream(self) -> Stream:
         run = self._run
-        model = run.architecture.model_copy(update={"lora": None})
         devices = jax.local_devices()
         dtype = np.dtype(DTYPES[run.config.precision])
         if devices[0].platform == "cpu":
@@ -86,7 +85,7 @@ class Writer:
             devices = devices[:1]
 
         def read(checkpoint: Checkpoint) -> Stream:
-            return Stream(model, run.merged(checkpoint, dtype), devices, self._context)
+            return Stream(run.architecture.as_merged, run.merged(checkpoint, dtype), devices, self._context)
 
         return run.reading(read)
 

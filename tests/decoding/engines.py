@@ -13,8 +13,8 @@ from hotspa_jax.step.hardware import Hardware
 from hotspa_jax.step.spec import DTYPES, StepSpec
 
 # Small enough that prompts take several calls, attention several turns, and samples wait for places.
-SMALL = sizes.Sizes(batches=(4,), pieces=3, piece_tokens=4, keys_per_turn=8, unstacked=True)
-STACKED = dataclasses.replace(SMALL, unstacked=False)  # as on a GPU
+SMALL = dataclasses.replace(sizes.CPU, batches=(4,), pieces=3, piece_tokens=4, keys_per_turn=8)
+STACKED = dataclasses.replace(sizes.GPU, batches=(4,), pieces=3, piece_tokens=4, keys_per_turn=8)
 SETTINGS = {"group": 1, "max_tokens": 8, "temperature": 0.0, "top_k": None, "stop_ids": (), "seed": 0, "step": 0}
 
 
