@@ -1,8 +1,9 @@
-"""Finds a model's or tokenizer's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's or tokenizer's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import contextlib
 from pathlib import Path
 
+from hotspa_jax import storage
 from hotspa_jax.errors import InputError
 
 
@@ -11,7 +12,9 @@ def find_file(source: str, name: str) -> Path | None:
 
     Without the hub its cache answers, but a file counts as absent only if the hub once said so, or in offline mode.
     """
-    folder = Path(source).expanduser()
+    folder = storage.locate(source)
+    if isinstance(folder, storage.Address):
+        return _download(folder, name)
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
 
@@ -45,7 +48,9 @@ def find_file(source: str, name: str) -> Path | None:
 
 def list_files(source: str, subfolder: str = "") -> list[str]:
     """The names, for `find_file`, of the files in a subfolder of a source. Without the hub its cache answers."""
-    folder = Path(source).expanduser()
+    folder = storage.locate(source)
+    if isinstance(folder, storage.Address):
+        return sorted(str(path.relative_to(folder)) for path in (folder / subfolder).iterdir() if path.is_file())
     if not folder.is_dir():
         from huggingface_hub import RepoFile, list_repo_tree, try_to_load_from_cache
 
@@ -56,3 +61,14 @@ def list_files(source: str, subfolder: str = "") -> list[str]:
             return []
         folder = snapshot[0]
     return sorted(str(path.relative_to(folder)) for path in (folder / subfolder).glob("*") if path.is_file())
+
+
+def _download(folder: storage.Address, name: str) -> Path | None:
+    try:
+        if (folder / name).is_file():
+            return storage.local_copy(folder / name)
+        if folder.is_dir():
+            return None
+    except OSError as error:
+        raise InputError(f"cannot download {folder / name}: {error.strerror}") from None
+    raise InputError(f"{folder} is not a folder: the store has no file under it")

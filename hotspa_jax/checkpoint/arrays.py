@@ -1,206 +1,187 @@
-"""Writes and reads a tree of sharded arrays. Only this module, `tile_handler` and `_compat` know Orbax."""
+"""Writes and reads sharded arrays with TensorStore, on a disk or in a bucket. No other module here knows it.
 
-import contextlib
+The layout is Orbax's, so its users can load a checkpoint too. Each array is a Zarr array in an OCDBT database, which
+packs many chunks into few files. Each process writes a database of its own, and one index then joins them.
+"""
+
 import functools
-import glob
-import logging
+import json
 import math
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import tensorstore as ts
 
-from hotspa_jax._compat import orbax_without_comparing_paths
-from hotspa_jax.checkpoint.tiles import HostTensor
-from hotspa_jax.distributed import peers
+from hotspa_jax import storage
+from hotspa_jax.checkpoint.tiles import HostTile, StoredTensor
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.home import HomeTensor, Index
+from hotspa_jax.storage import Location
 
-CHUNK_BYTES = 16 * 2**20  # of Zarr's chunks; a reader with another layout reads whole chunks
-SAVE_TIMEOUT_SECONDS = 3600
-INDEX = "state/manifest.ocdbt"  # of all processes' arrays. Orbax ends a save without it if it finds none to merge.
+INDEX = "manifest.ocdbt"  # of all processes' arrays
+FILE_BYTES = 2**26  # small enough that a save sends many at once
+INDEX_CACHE_BYTES = 2**27
+DATABASE = {"manifest_kind": "single", "max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]  # weights hardly compress
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """Flatten a tree by name, so that any optimizer's node types can be stored. Empty arrays are left out."""
+    return {name_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree) if math.prod(leaf.shape)}
+
+
+def name_of(keys: Any) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator=".")
 
 
 def describe(tree: Any) -> dict[str, str]:
     """Each array's type and shape, by the name that it is stored under."""
-    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in _named(tree).items()}
+    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in named(tree).items()}
 
 
-def require_usable(folder: Path) -> None:
+def require_usable(folder: Location) -> None:
     """TensorStore takes a backslash for a slash, so it would put the arrays in another folder."""
     if "\\" in str(folder.resolve()):
         raise InputError(f"output_dir: checkpoints cannot lie under a path with a backslash, as {folder.resolve()} is")
 
 
-def prepare() -> None:
-    """Pay now for what the first save would import."""
-    with _orbax():
-        pass
+def share_of(process: int) -> str:
+    """The subfolder in which a process writes."""
+    return f"ocdbt.process_{process}"
 
 
-def start_writing(path: Path, tree: Any) -> Callable[[], None]:
-    """Take this process's shards to the host, and return a function that waits until all are in `path`.
+class Writer:
+    """Writes one process's tiles under `folder`."""
 
-    `tree` has JAX arrays, or HostTensors. The caller may donate it at once. On a CPU the host's shards are views
-    of the device's buffers, and XLA copies a buffer that has a view rather than overwrite it.
-    """
-    _hide_late_writes()
-    with _orbax() as ocp, orbax_without_comparing_paths():  # the processes have compared `output_dir` already
-        context = ocp.Context()
-        context.asynchronous.timeout_secs = SAVE_TIMEOUT_SECONDS
-        context.array.saving.use_compression = False  # fp32 weights hardly shrink
-        context.array.saving.use_replica_parallel = False  # it compiles a slice for each replicated array
-        context.array.saving.enable_write_sharding_file = False  # the reader chooses the layout
-        context.array.saving.storage_options.chunk_byte_size = CHUNK_BYTES
-        if isinstance(jax.tree.leaves(tree)[0], HostTensor):
-            from hotspa_jax.checkpoint.tile_handler import handlers
+    def __init__(self, folder: Location, process: int) -> None:
+        self._database = _database(folder / share_of(process)) | {"target_data_file_size": FILE_BYTES}
+        self._context = storage.tensor_context()
 
-            context.checkpointables.registry = handlers()
-        with context:
-            response = ocp.save_checkpointables_async(_for_orbax(path), {"state": _named(tree)})
-        handler = _stand_in_handler()
-
-    def wait() -> None:
-        response.result()
-        logging.root.removeHandler(handler)  # not after a failure, of which Orbax's other threads have yet to log
-
-    return wait
+    def write(self, tiles: Sequence[HostTile]) -> None:
+        """Returns once they are stored."""
+        transaction = ts.Transaction()
+        shared = {"context": self._context, "transaction": transaction}
+        specs = {tile.tensor: _spec(self._database, tile.tensor) for tile in tiles}
+        opened = {tensor: ts.open(spec, open=True, assume_metadata=True, **shared) for tensor, spec in specs.items()}
+        writes = [
+            opened[tile.tensor].result()[tile.box].write(tile.data, can_reference_source_data_indefinitely=True)
+            for tile in tiles
+        ]
+        for write in writes:
+            write.result()
+        transaction.commit_sync()
 
 
-def read(path: Path, like: Any) -> Any:
-    """The arrays that `like` names, as its ShapeDtypeStructs or HomeTensors describe them.
+def join(folder: Location, tensors: Iterable[StoredTensor], processes: Iterable[int]) -> None:
+    """Write the index of what these processes have written, and the arrays' descriptions. No array's data moves."""
+    context = storage.tensor_context()
+    transaction = ts.Transaction(atomic=True)
+    whole = ts.KvStore.open(_database(folder), context=context).result().with_transaction(transaction)
+    shares = [ts.KvStore.open(_database(folder / share_of(process)), context=context) for process in processes]
+    for copy in [share.result().experimental_copy_range_to(whole) for share in shares]:
+        copy.result()
+    tensors = list(tensors)
+    for tensor in tensors:
+        description = _description(tensor) | {"zarr_format": 3, "node_type": "array"}
+        whole[f"{tensor.name}/zarr.json"] = json.dumps(description)
+    transaction.commit_sync()
+    (folder / "_METADATA").write_text(json.dumps(_for_orbax(tensors)))
 
-    Each process reads its own shards and waits for no other.
-    """
-    like = jax.tree.map(lambda leaf: leaf.like if isinstance(leaf, HomeTensor) and leaf.is_plain else leaf, like)
-    plain = {name: leaf for name, leaf in _named(like).items() if not isinstance(leaf, HomeTensor)}
-    stored = _read_plain(path, plain) if plain else {}
+
+class Reader:
+    """The arrays under a folder. A process reads its own shards, and waits for no other."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._context = storage.tensor_context({"cache_pool#index": {"total_bytes_limit": INDEX_CACHE_BYTES}})
+        self._opened: dict[str, Any] = {}
+
+    def read(self, name: str, like: jax.ShapeDtypeStruct | HomeTensor) -> Any:
+        """The array, laid out as `like` and cast to its type."""
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return self._read_keys(name, like.like if isinstance(like, HomeTensor) else like)
+
+        @functools.lru_cache(maxsize=1)  # neighbouring devices may hold the same box
+        def box(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
+            return self.box(name, tuple(slice(*bound) for bound in bounds)).astype(like.dtype, copy=False)
+
+        def read(index: Index) -> np.ndarray:
+            if not math.prod(like.shape):
+                return np.empty(like.shape, like.dtype)[index]
+            return box(tuple(part.indices(extent)[:2] for part, extent in zip(index, like.shape, strict=True)))
+
+        if isinstance(like, HomeTensor):
+            return like.fill(read)
+        return jax.make_array_from_callback(like.shape, like.sharding, read, like.dtype)
+
+    def box(self, name: str, index: Index) -> np.ndarray:
+        """A part of an array on the host, in its stored type."""
+        try:
+            if name not in self._opened:
+                database = _database(self._folder) | {"cache_pool": "cache_pool#index", "path": f"{name}/"}
+                del database["config"]
+                spec = {"driver": "zarr3", "kvstore": database, "fill_missing_data_reads": False}
+                opening = ts.open(spec, read=True, context=self._context, recheck_cached=False)
+                self._opened[name] = opening.result()
+            return self._opened[name][index].read().result()
+        except ValueError as error:  # TensorStore's one kind of error
+            storage.raise_if_store_failed(self._folder, error)
+            raise InputError(
+                f"cannot read {name} in {self._folder} ({storage.tensor_error(error):.300}); "
+                "if that checkpoint is damaged, remove it, and the one before is used"
+            ) from None
+
+    def _read_keys(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """Random keys are stored as their bits."""
+        kinds = []
+        jax.eval_shape(lambda keys: kinds.append(jax.random.key_impl(keys)), like)
+        shape = jax.eval_shape(jax.random.key_data, like).shape
+        bits = self.read(name, jax.ShapeDtypeStruct(shape, np.uint32, sharding=like.sharding))
+        return jax.random.wrap_key_data(bits, impl=kinds[0])
+
+
+def read(like: Any, reader: Reader, elsewhere: Mapping[str, Reader] | None = None) -> Any:
+    """The tree that `like` describes with ShapeDtypeStructs or HomeTensors. Some names may have another reader."""
 
     def fill(keys: Any, leaf: jax.ShapeDtypeStruct | HomeTensor) -> Any:
-        if isinstance(leaf, HomeTensor):
-            return leaf.fill(functools.partial(_read_box, path, _name(keys)))
-        if leaf.size:
-            return stored[_name(keys)]
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, np.empty(leaf.shape, leaf.dtype).__getitem__)
+        name = name_of(keys)
+        return (elsewhere or {}).get(name, reader).read(name, leaf)
 
-    return jax.tree.map_with_path(fill, like)
+    with jax.set_mesh(None):  # the caller's mesh is not ours
+        return jax.tree.map_with_path(fill, like)
 
 
-def _read_box(path: Path, name: str, index: Index) -> np.ndarray:
-    """Orbax reads only whole tensors, so this goes to its Zarr arrays directly."""
-    files = {"driver": "file", "path": f"{path.resolve()}/state/"}
-    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": files, "path": name}}
-    stored = ts.open(spec | {"fill_missing_data_reads": False}, read=True).result()
-    return stored[index].read().result()
+def _database(folder: Location) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": storage.kvstore(folder), "config": DATABASE}
 
 
-def _read_plain(path: Path, like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    with _orbax() as ocp:
-        context = ocp.Context()
-        context.pytree.loading.partial_load = True
-        # Unbounded, all of a host's shards would be in its memory at once. Orbax needs room for any one read.
-        largest = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
-        context.memory.read_concurrent_bytes = largest + 2**20
-        context.multiprocessing.primary_host = peers.rank()
-        context.multiprocessing.active_processes = {peers.rank()}
-        with context:
-            return ocp.load(_for_orbax(path), like, checkpointable_name="state")
+def _spec(database: dict[str, Any], tensor: StoredTensor) -> dict[str, Any]:
+    return {
+        "driver": "zarr3",
+        "kvstore": database | {"path": f"{tensor.name}/"},
+        "metadata": _description(tensor),
+        "store_data_equal_to_fill_value": True,  # or a lost chunk would read as zeros
+    }
 
 
-def writer_of(file: str) -> int:
-    """The process that wrote this file of a checkpoint."""
-    _, found, rest = file.partition("ocdbt.process_")
-    return int(rest.partition("/")[0]) if found else 0
+def _description(tensor: StoredTensor) -> dict[str, Any]:
+    return {
+        "shape": list(tensor.shape),
+        "data_type": tensor.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(tensor.chunk)}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": [0, 0] if tensor.dtype.kind == "c" else np.zeros((), tensor.dtype).item(),
+        "codecs": CODECS,
+    }
 
 
-def _for_orbax(path: Path) -> Path:
-    path = path.resolve()
-    if glob.escape(str(path)) != str(path):
-        _list_folders_literally()
-    return path
-
-
-@functools.cache
-def _list_folders_literally() -> None:
-    """Orbax's paths take their own names for patterns in `glob`, so under "run[1]" it would find none of its files."""
-    from etils import epath
-
-    kind: Any = type(epath.Path())
-    by_pattern = kind.glob
-
-    def literally(folder: Any, pattern: str) -> Any:
-        return by_pattern(kind(glob.escape(str(folder))), pattern)
-
-    kind.glob = literally
-
-
-def _name(keys: Any) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator=".")
-
-
-def _named(tree: Any) -> dict[str, Any]:
-    """Flatten a tree by name, so that any optimizer's node types can be stored. Orbax refuses empty arrays."""
-    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree) if math.prod(leaf.shape)}
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Import Orbax, and keep the caller's mesh and logging apart from it for the block."""
-    handler = _stand_in_handler()
-    try:
-        with jax.set_mesh(None):  # the caller's mesh is not ours
-            import orbax.checkpoint.experimental.v1 as ocp
-
-            logging.getLogger("absl").addFilter(_is_not_raised_too)  # only now, since absl makes its own logger
-            yield ocp
-    finally:
-        logging.root.removeHandler(handler)
-
-
-def _is_not_raised_too(record: logging.LogRecord) -> bool:
-    """Orbax's threads log each error with its traceback before they raise it. Drop those of our own saves."""
-    return not (_is_saving() and "orbax" in record.pathname and record.levelno >= logging.WARNING)
-
-
-@functools.cache
-def _hide_late_writes() -> None:
-    """Orbax closes its event loop at the first write that fails. Each later one would print a traceback for that.
-
-    If it cannot even make the folder, Python would warn of the writes that never began.
-    """
-    warnings.filterwarnings("ignore", "coroutine 'OrbaxLayout.* was never awaited", RuntimeWarning)
-    previous = sys.unraisablehook
-
-    def hook(unraisable: Any) -> None:
-        if not (_is_saving() and str(unraisable.exc_value) == "Event loop is closed"):
-            previous(unraisable)
-
-    sys.unraisablehook = hook
-
-
-def _is_saving() -> bool:
-    """Whether a save of ours is in flight, or has failed."""
-    return any(handler.name == __name__ for handler in logging.root.handlers)
-
-
-def _stand_in_handler() -> logging.Handler:
-    """Orbax logs through absl, which gives a bare root logger a handler for good: every warning would show twice.
-
-    So stand in for Python's handler of last resort.
-    """
-
-    def unhandled(record: logging.LogRecord) -> bool:
-        others = [*logging.root.handlers, *logging.getLogger(record.name.partition(".")[0]).handlers]
-        return record.name != "absl" and others[0] is handler and all(other.name == __name__ for other in others)
-
-    handler = logging.StreamHandler()
-    handler.name = __name__
-    handler.level = logging.WARNING
-    handler.addFilter(unhandled)
-    logging.root.addHandler(handler)
-    return handler
+def _for_orbax(tensors: Iterable[StoredTensor]) -> dict[str, Any]:
+    """Tells Orbax that the arrays are one flat dictionary. Nothing here reads it."""
+    value = {"value_type": "jax.Array", "skip_deserialize": False}
+    tree = {
+        str((tensor.name,)): {"key_metadata": [{"key": tensor.name, "key_type": 2}], "value_metadata": value}
+        for tensor in tensors
+    }
+    return {"tree_metadata": tree, "use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}

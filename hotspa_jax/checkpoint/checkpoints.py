@@ -1,26 +1,26 @@
-"""A run's checkpoints on disk: which there are, whether one is whole, and how one appears or goes at once."""
+"""A run's checkpoints: which there are, whether one is whole, and how one goes at once."""
 
 import contextlib
 import dataclasses
-import errno
+import functools
 import json
 import logging
 import re
-import shutil
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from hotspa_jax import storage
 from hotspa_jax.checkpoint import arrays
-from hotspa_jax.checkpoint.folder import FORMAT
+from hotspa_jax.checkpoint.array_folder import MANIFEST, STATE, inspect, reader_of
+from hotspa_jax.checkpoint.best import Best
 from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.distributed import peers
-from hotspa_jax.errors import InputError
+from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.storage import Address, Location
 
 log = logging.getLogger("hotspa_jax")
-MANIFEST = "checkpoint.json"
-Files = dict[str, list[int]]  # the bytes and CRC-32 of each, by its path in the checkpoint
+FROZEN = "frozen"  # the folder, beside the checkpoints, of the weights that are not trained
+DAMAGED_MANIFEST = "checkpoint.damaged"  # in a bucket, where a folder cannot be renamed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +40,36 @@ class Record:
     generation: dict[str, Any] | None = None  # the settings of model.from_pretrained, for an export
     data_rules: int | None = None  # by which the run reads its data; None in a checkpoint of the first release
     last_counts: list[list[float]] | None = None  # of the layers, such as the tokens that chose each expert
+    best: dict[str, Any] | None = None  # under checkpoint.keep_best
+    frozen: str | None = None  # the `id` of the folder of frozen weights, where they are not in this one
+    state: str = STATE  # the subfolder of its arrays
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any]) -> "Record":
+        return cls(**{field.name: manifest[field.name] for field in dataclasses.fields(cls) if field.name in manifest})
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Location
     record: Record
+    frozen: Mapping[str, arrays.Reader] = dataclasses.field(default_factory=dict)  # by the name of each such array
 
     def read(self, like: Any) -> Any:
         """Read any part of the state, such as `{"weights": ...}`, given as ShapeDtypeStructs or HomeTensors."""
-        return arrays.read(self.path, like)
+        return arrays.read(like, self._reader, self.frozen)
+
+    @functools.cached_property
+    def _reader(self) -> arrays.Reader:
+        return arrays.Reader(self.path / self.record.state)
+
+    def exists(self) -> bool:
+        """A running job removes its old checkpoints."""
+        return (self.path / MANIFEST).exists()
+
+    @property
+    def best(self) -> Best:
+        return Best(**self.record.best or {})
 
     @property
     def health(self) -> Health:
@@ -58,20 +78,16 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, output_dir: Path) -> None:
+    def __init__(self, output_dir: Location) -> None:
         self.folder = output_dir / "checkpoints"
         self._unremovable: set[int] = set()
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Location:
         return self.folder / f"step-{step:08}"
-
-    def partial(self, step: int) -> Path:
-        return self.path(step).with_suffix(".partial")
 
     def steps(self) -> list[int]:
         """List the steps that have a checkpoint, newest first."""
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
+        return [step for step in self._folders() if not self._is_in_bucket or (self.path(step) / MANIFEST).exists()]
 
     def architectures(self) -> list[dict[str, Any]]:
         """The model that each readable manifest records. This is cheap and checks nothing; `newest` checks."""
@@ -84,14 +100,11 @@ class Checkpoints:
     def newest(self) -> tuple[Checkpoint | None, dict[int, str]]:
         """The newest whole checkpoint, and what is wrong with each newer one. Every process calls this."""
         damaged: dict[int, str] = {}
-        for step in peers.exchange(self.steps() if peers.rank() == 0 else None)[0]:
-            with peers.together():
-                record, damage = _inspect(self.path(step), step)
-            problems = peers.exchange(damage)
-            if problems:
-                damaged[step] = problems[min(problems)]
-            elif record:
-                return Checkpoint(self.path(step), record), damaged
+        for step in peers.from_process_0(self.steps):
+            found = self.open(step)
+            if isinstance(found, Checkpoint):
+                return found, damaged
+            damaged[step] = found
         if damaged:
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged; restore one, or choose another output_dir to start "
@@ -99,36 +112,42 @@ class Checkpoints:
             )
         return None, damaged
 
-    def seal_own(self, step: int) -> Files:
-        """Flush and checksum the files that this process wrote. Orbax's format does not check array data."""
-        folder = self.partial(step)
-        names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-        own = [name for name in names if arrays.writer_of(name) == peers.rank()]
-        for name in own:
-            storage.flush(folder / name)
-        return {name: storage.size_and_checksum(folder / name) for name in own}
+    def open(self, step: int) -> Checkpoint | str:
+        """The checkpoint, or what is wrong with it. Every process calls this."""
+        manifest, damage = inspect(self.path(step))
+        if damage:
+            return damage
+        if manifest.get("step") != step:
+            return f"{MANIFEST} has changed"
+        record = Record.of(manifest)
+        if not record.frozen:
+            return Checkpoint(self.path(step), record)
+        frozen, damage = inspect(self.folder / FROZEN)
+        if damage or frozen["id"] != record.frozen:
+            return f"its frozen weights, in {self.folder / FROZEN}: {damage or 'they are those of another run'}"
+        reader = reader_of(self.folder / FROZEN, frozen)
+        return Checkpoint(self.path(step), record, dict.fromkeys(frozen["arrays"], reader))
 
-    def commit(self, record: Record, files: Files) -> None:
-        """Give a written checkpoint its name."""
-        if arrays.INDEX not in files:
-            raise FileNotFoundError(errno.ENOENT, f"Orbax wrote no {arrays.INDEX}, so it could not be read")
-        partial = self.partial(record.step)
-        manifest = {"format": FORMAT, **dataclasses.asdict(record), "files": files}
-        (partial / MANIFEST).write_text(storage.sealed(manifest))
-        storage.flush(partial / MANIFEST)
-        storage.publish_folder(partial, self.path(record.step))
+    def read_kept(self, name: str, like: Any) -> Any:
+        """Arrays that the run wrote once, under this name. Every process calls this."""
+        manifest, damage = inspect(self.folder / name)
+        if damage:
+            raise InputError(f"{self.folder / name} is missing or damaged ({damage}); restore it")
+        with peers.together():
+            return arrays.read(like, reader_of(self.folder / name, manifest))
 
-    def remove_old(self, keep: int, spared: int | None) -> None:
-        """Leave the newest `keep`, and the step `spared`. No save may be in flight."""
-        for step in self.steps()[keep:]:
-            if step == spared or step in self._unremovable:
-                continue
-            try:
-                self.path(step).rename(self.partial(step))  # so that a crash leaves no half of it under its name
-            except OSError as error:
-                self._unremovable.add(step)
-                log.warning("cannot remove the old checkpoint %s: %s", self.path(step), error.strerror)
-        self.remove_partial()
+    def remove_old(self, keep: int, spared: Collection[int | None]) -> None:
+        """Leave the newest `keep`, and the steps `spared`. No save may be in flight."""
+        with contextlib.suppress(RunError):  # the store is out of reach, and the next save tries again
+            for step in self.steps()[keep:]:
+                if step in spared or step in self._unremovable:
+                    continue
+                try:
+                    self._withdraw(self.path(step))
+                except OSError as error:
+                    self._unremovable.add(step)
+                    log.warning("cannot remove the old checkpoint %s: %s", self.path(step), error.strerror)
+            self.remove_partial()
 
     def unhealthy(self, step: int, health: Health) -> str:
         """The warning for a checkpoint that follows unhealthy steps."""
@@ -148,39 +167,36 @@ class Checkpoints:
         )
 
     def remove_partial(self) -> None:
-        for path in self.folder.glob("step-*.partial*"):
-            shutil.rmtree(path, ignore_errors=True)
+        """Remove what is left of saves and removals that did not end."""
+        if not self._is_in_bucket:
+            partial = storage.matches(self.folder, "*.partial*")
+        else:
+            folders = map(self.path, self._folders())
+            partial = [path for path in folders if not any((path / x).exists() for x in (MANIFEST, DAMAGED_MANIFEST))]
+        for path in partial:
+            storage.remove_folder(path)
 
     def set_aside(self, steps: Iterable[int]) -> None:
         """Free these steps' names, but keep the files: the fault may have been the file system's."""
-        for step in steps:
-            aside = self.path(step).with_suffix(".damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            self.path(step).rename(aside)
+        for path in map(self.path, steps):
+            if self._is_in_bucket:
+                storage.rename(path / MANIFEST, path / DAMAGED_MANIFEST)
+            else:
+                storage.remove_folder(path.with_suffix(".damaged"))
+                storage.rename(path, path.with_suffix(".damaged"))
 
+    def _withdraw(self, path: Location) -> None:
+        """Make a checkpoint a partial one, so that a crash leaves no half of it that counts."""
+        if self._is_in_bucket:
+            (path / DAMAGED_MANIFEST).unlink(missing_ok=True)
+            (path / MANIFEST).unlink()
+        else:
+            storage.rename(path, storage.staging(path))
 
-def _inspect(path: Path, step: int) -> tuple[Record | None, str | None]:
-    """The record, or the damage that this process finds in its share of the files."""
-    name = MANIFEST
-    try:
-        manifest = json.loads((path / name).read_bytes())
-        storage.check_format(manifest["format"], FORMAT, path)
-        if not storage.is_intact(manifest) or manifest["step"] != step:
-            return None, f"{name} has changed"
-        files: Files = manifest["files"]
-        if arrays.INDEX not in files:
-            return None, f"it has no {arrays.INDEX}, which version 0.1.0 failed to write under a path with brackets"
-        for name in sorted(files, key=files.__getitem__)[peers.rank() :: peers.count()]:
-            size, checksum = storage.size_and_checksum(path / name)
-            stored_size, stored_checksum = files[name]
-            if size != stored_size:
-                return None, f"{name} has {size:,} bytes, not {stored_size:,}"
-            if checksum != stored_checksum:
-                return None, f"{name} has changed"
-        return Record(**{f.name: manifest[f.name] for f in dataclasses.fields(Record) if f.name in manifest}), None
-    except InputError:
-        raise
-    except OSError as error:
-        return None, f"{name}: {error.strerror}"
-    except (ValueError, LookupError, TypeError):
-        return None, f"{name} cannot be parsed"
+    def _folders(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in storage.matches(self.folder, "step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    @property
+    def _is_in_bucket(self) -> bool:
+        return isinstance(self.folder, Address)

@@ -10,6 +10,7 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from hotspa_jax._compat import is_torn_cache_entry
+from hotspa_jax.storage import Location, is_address
 
 
 def disable_cache() -> None:
@@ -17,7 +18,7 @@ def disable_cache() -> None:
     reset_cache()
 
 
-def cache_folder(default: Path) -> str:
+def cache_folder(default: Location) -> str:
     """Choose the cache's folder. The user's own setting of JAX wins over `default`."""
     return jax.config.jax_compilation_cache_dir or str(default.resolve())
 
@@ -26,7 +27,8 @@ def cache_folder(default: Path) -> str:
 def caching(folder: str) -> Iterator[None]:
     """Cache what compiles in this block, however quickly. The caller's own programs keep the caller's settings."""
     ours = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}
-    if jax.__version_info__ < (0, 11):  # the autotuner's path would be in every key, so a moved folder would miss
+    # XLA's autotuner cannot write to a bucket. Before 0.11 its path is in every key, so a moved folder would miss.
+    if is_address(folder) or jax.__version_info__ < (0, 11):
         ours["jax_persistent_cache_enable_xla_caches"] = "none"
     theirs = {name: getattr(jax.config, name) for name in ours}
     _configure(ours)

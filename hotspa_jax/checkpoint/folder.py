@@ -5,33 +5,66 @@ import json
 import logging
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from hotspa_jax import storage
+from hotspa_jax.config.run_names import MARKER
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Address, Lease, Location
 
 log = logging.getLogger("hotspa_jax")
-FORMAT = 1  # of the folder and of each checkpoint
-MARKER = "run.json"
+FORMAT = 1
+LEASE = "lease"  # the folder of its files, in a bucket
+_CONTENT = json.dumps({"format": FORMAT}).encode() + b"\n"
 
 
 class FolderLock:
     """Holds a run folder, which it makes if need be, until it is dropped or its process dies."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / MARKER
+    release: Callable[[], object]
+
+    def __init__(self, folder: Location) -> None:
+        self._lease: Lease | None = None
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            self.release = weakref.finalize(self, os.close, file)
-            try:
-                _lock(file, folder)
-                _write_or_check_format(file, path)
-            except BaseException:
-                self.release()
-                raise
+            if isinstance(folder, Address):
+                self._take_lease(folder)
+            else:
+                self._lock_marker(folder)
         except OSError as error:
-            raise InputError(f"output_dir: cannot write {path}: {error.strerror}") from None
+            raise InputError(f"output_dir: cannot write {folder / MARKER}: {error.strerror}") from None
+
+    def raise_if_lost(self) -> None:
+        """In a bucket, a job that was frozen may have been replaced."""
+        if self._lease:
+            self._lease.raise_if_lost()
+
+    def _lock_marker(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = os.open(folder / MARKER, os.O_RDWR | os.O_CREAT, 0o666)
+        self.release = weakref.finalize(self, os.close, file)
+        try:
+            _lock(file, folder)
+            if text := os.read(file, 2**16):
+                _check_format(text, folder / MARKER)
+            else:
+                os.write(file, _CONTENT)
+                os.fsync(file)
+        except BaseException:
+            self.release()
+            raise
+
+    def _take_lease(self, folder: Address) -> None:
+        marker = folder / MARKER
+        if marker.exists():
+            _check_format(marker.read_bytes(), marker)
+        else:
+            marker.write_bytes(_CONTENT)
+        gc.collect()  # a dropped Trainer may linger in a reference cycle
+        self._lease = Lease.take(folder / LEASE, guarded=folder)
+        if not self._lease:
+            raise _in_use(folder)
+        self.release = weakref.finalize(self, self._lease.release)
 
 
 def _lock(file: int, folder: Path) -> None:
@@ -44,17 +77,16 @@ def _lock(file: int, folder: Path) -> None:
     except OSError as error:  # Lustre, for one, can be mounted without locks
         log.warning("cannot lock %s (%s), so nothing keeps a second job out of it", folder, error.strerror)
         return
-    raise InputError(
+    raise _in_use(folder)
+
+
+def _in_use(folder: Location) -> InputError:
+    return InputError(
         f"output_dir: {folder} is in use by another job, or by a Trainer that is neither finished nor closed"
     )
 
 
-def _write_or_check_format(file: int, path: Path) -> None:
-    text = os.read(file, 2**16)
-    if not text:
-        os.write(file, json.dumps({"format": FORMAT}).encode() + b"\n")
-        os.fsync(file)
-        return
+def _check_format(text: bytes, path: Location) -> None:
     try:
         version = int(json.loads(text)["format"])
     except (ValueError, LookupError, TypeError):

@@ -2,34 +2,41 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import shutil
-from collections.abc import Iterator, Mapping
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from hotspa_jax import storage
 from hotspa_jax.checkpoint import arrays, compile_cache, resume
-from hotspa_jax.checkpoint.checkpoints import Checkpoint, Checkpoints, Files, Record
-from hotspa_jax.checkpoint.folder import MARKER, FolderLock
+from hotspa_jax.checkpoint.array_folder import Draft
+from hotspa_jax.checkpoint.best import Best
+from hotspa_jax.checkpoint.checkpoints import FROZEN, Checkpoint, Checkpoints, Record
+from hotspa_jax.checkpoint.folder import FolderLock
 from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.checkpoint.metrics_log import MetricsLog
-from hotspa_jax.checkpoint.saving import FINISHES_AT_EXIT, Save, finish_saves
-from hotspa_jax.checkpoint.tiles import for_writing
+from hotspa_jax.checkpoint.saving import FINISHES_AT_EXIT, Contents, Save, finish_saves
 from hotspa_jax.checkpoint.tokenizer_copy import write_tokenizer_copy
 from hotspa_jax.config import Config
+from hotspa_jax.config.run_names import MARKER
 from hotspa_jax.data.corpus import Corpus, cache_dir_of, written_by
 from hotspa_jax.data.sources import find_sources
 from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.watchdog import watchdog
-from hotspa_jax.errors import InputError
-from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.generation_config import generation_settings
 from hotspa_jax.model.of_run import architecture_of_run
 from hotspa_jax.step.balance import Balance
 from hotspa_jax.step.hardware import Hardware
 from hotspa_jax.step.scaling import LossScale
+from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 POLL_SECONDS = 0.5  # for news of a save that failed on another process
@@ -44,7 +51,8 @@ class RunFolder:
     and `log`, and some `save`. `wait` and `release` end the job's hold, and a later step takes it again.
     """
 
-    _architecture: dict[str, Any]  # from `opening`, as is the next
+    _architecture: dict[str, Any]  # from `opening`, as are the next two
+    _frozen_names: set[str]  # of the arrays that training does not change
     _damaged: dict[int, str]  # the faults of the checkpoints that are newer than `stored`, by step
     _digest: str  # from `check_corpus`, as is the next
     _data_rules: int
@@ -57,15 +65,22 @@ class RunFolder:
         self.stored: Checkpoint | None = None  # the one to resume from
         self._checkpoints = Checkpoints(self._folder)
         self._log = MetricsLog(self._folder)
+        self._other_logs: list[MetricsLog] = []
         self._cache = compile_cache.cache_folder(config.compile_cache or self._folder / "compiled")
         self._lock: FolderLock | None = None
         self._saving: Save | None = None
+        self._saving_step = 0
+        self._last_save_time = time.monotonic()
         self._generation: dict[str, Any] | None = None
         self._held = False
         self._attended = False
         self._saved_step = 0  # the newest checkpoint's step
         self._is_finished = False  # whether that is the run's last step
         self._health = Health()
+        self._best = Best()
+        self._best_when_saved = Best()  # a step that is better since has no checkpoint yet
+        self._frozen_id = ""  # of the folder of frozen weights
+        self._has_frozen = False  # whether that is written
         self._may_hold_extra = False  # a checkpoint past `keep`, which was the last healthy one
         if not self._is_process_0:
             log.addFilter(_only_errors)
@@ -85,6 +100,9 @@ class RunFolder:
     def opening(self, architecture: Architecture, reads_files: bool) -> Iterator[Record | None]:
         """Take the folder and yield its checkpoint's record. If the block fails, a stored run is left as it was."""
         self._architecture = architecture.model_dump(mode="json")
+        self._frozen_names = {
+            f"weights.{name}" for name, spec in weight_specs(architecture).items() if not spec.trained
+        }
         with peers.together():  # sizes tell of most differences now, and the digest only after tokenizing
             sizes = self._file_sizes() if reads_files and peers.count() > 1 else None
         peers.require_same({"model": self._architecture, "the size of data.files": sizes})
@@ -125,7 +143,7 @@ class RunFolder:
         peers.require_same(arrays.describe(like))
         state = None
         if self.stored:
-            resume.check_arrays(self.stored, arrays.describe(like))
+            resume.check_arrays(self.stored, arrays.describe(like), self._frozen_names)
             with peers.together():
                 state = self.stored.read(like)
             self._saved_step = self.stored.record.step
@@ -134,12 +152,33 @@ class RunFolder:
                 log.warning("the checkpoint %s is damaged (%s); resuming from step %d", path, damage, self._saved_step)
             resume.note_changes(self.stored, self._settings())
             self._health = self.stored.health
+            self._best = self.stored.best
+            self._has_frozen = bool(self.stored.frozen)
             self._warn_if_unhealthy(self._saved_step)
         with peers.together():
             if self._is_process_0:
                 self._tidy()
-        arrays.prepare()
+        self._frozen_id = (self.stored and self.stored.record.frozen) or _shared_token()
+        self._last_save_time = time.monotonic()
         return state
+
+    def step_log(self, name: str) -> MetricsLog:
+        """Another log, for process 0 to write, whose lines have a `step`. Ask for it before `restore` rewinds it."""
+        self._other_logs.append(MetricsLog(self._folder, name))
+        return self._other_logs[-1]
+
+    def keep_arrays(self, name: str, values: Any, home: Any, hardware: Hardware) -> None:
+        """Write a tree of arrays that no step changes, in place of any of that name. `home` describes them."""
+        self.wait()
+        self.reacquire()
+        tensors = arrays.named(home)
+        draft = Draft(self._checkpoints.folder / name, _shared_token())
+        contents = Contents(draft, tensors, {"arrays": arrays.describe(tensors)})
+        self._start_save([contents], values, home, hardware, self._saved_step)
+        self.wait()
+
+    def kept_arrays(self, name: str, like: Any) -> Any:
+        return self._checkpoints.read_kept(name, like)
 
     def prepare_compile_cache(self) -> None:
         """Make the compile cache safe to use before `restore`, which reports it if that fails."""
@@ -165,10 +204,23 @@ class RunFolder:
         with peers.together():
             if self._is_process_0:
                 self._log.write(metrics)
+            if self._lock:
+                self._lock.raise_if_lost()
         self._health.after(metrics)
+        self._best = self._best.after(metrics, self.config.checkpoint.keep_best)
         self._check_save(0)
         if self._health.healthy_checkpoint == self._saved_step:
             self._remove_extra()
+
+    def is_save_due(self, step: int) -> bool:
+        """By `checkpoint.every`, or because the step is among the best. For a time, process 0's clock decides."""
+        settings = self.config.checkpoint
+        if isinstance(settings.every, int):
+            is_due = step % settings.every == 0
+        else:
+            elapsed = time.monotonic() - self._last_save_time
+            is_due = peers.from_process_0(lambda: elapsed >= settings.every_seconds)
+        return is_due or step in self._best.steps
 
     def recovery_advice(self) -> str:
         """How to return to the last healthy checkpoint."""
@@ -195,6 +247,8 @@ class RunFolder:
         self._is_finished = step >= steps
         if self._is_finished or health.turned_unhealthy_between(self._saved_step, step):
             self._warn_if_unhealthy(step)
+        tensors = arrays.named(home)
+        frozen = {name: tensors.pop(name) for name in list(tensors) if name in self._frozen_names}
         record = Record(
             step=step,
             steps=steps,
@@ -209,17 +263,20 @@ class RunFolder:
             generation=self._generation,
             data_rules=self._data_rules,
             last_counts=balance.counts,
+            best=dataclasses.asdict(self._best) if self._best.steps else None,
+            frozen=self._frozen_id if frozen else None,
         )
         checkpoints = self._checkpoints
-        metrics_log = self._log
-        keep = self.config.checkpoint.keep
-
-        def commit(files: Files) -> None:
-            metrics_log.sync()
-            checkpoints.commit(record, files)
-            checkpoints.remove_old(keep, spared=health.healthy_checkpoint)
-
-        self._saving = Save(checkpoints, step, for_writing(state, home, hardware), commit, self._lock)
+        token = _shared_token()
+        folders = [Contents(Draft(checkpoints.path(step), token), tensors, dataclasses.asdict(record))]
+        if frozen and not self._has_frozen:
+            manifest = {"id": self._frozen_id, "arrays": arrays.describe(frozen)}
+            folders.insert(0, Contents(Draft(checkpoints.folder / FROZEN, token), frozen, manifest))
+        self._best_when_saved = self._best
+        spared = {health.healthy_checkpoint, *self._best.steps}
+        remove_old = functools.partial(checkpoints.remove_old, self.config.checkpoint.keep, spared)
+        self._last_save_time = time.monotonic()
+        self._start_save(folders, state, home, hardware, step, remove_old)
         self._may_hold_extra = True
         if not (self._attended or FINISHES_AT_EXIT):
             self.wait()
@@ -234,7 +291,7 @@ class RunFolder:
         if self._held:
             if self._is_finished and not self._health.unhealthy_since:  # no later step will try the newest checkpoint
                 self._remove_extra()
-            self._stamp_at_release = self._log.stamp()
+            self._close_logs()
             self._unlock()
 
     def reacquire(self) -> None:
@@ -243,7 +300,7 @@ class RunFolder:
             return
         self.wait()
         self._acquire()
-        changed = self._is_process_0 and self._log.stamp() != self._stamp_at_release
+        changed = self._is_process_0 and self._log.file.stamp() != self._stamp_at_release
         if peers.exchange(changed or None):
             self._unlock()
             raise InputError(f"output_dir: another job has used {self._folder} since this Trainer let go of it")
@@ -260,19 +317,67 @@ class RunFolder:
         self._held = False
         self._lock = None
 
+    def _start_save(
+        self,
+        folders: list[Contents],
+        state: Any,
+        home: Any,
+        hardware: Hardware,
+        step: int,
+        after: Callable[[], None] = lambda: None,
+    ) -> None:
+        logs = [self._log, *self._other_logs]
+
+        def sync_logs() -> None:  # so that even a power cut leaves no checkpoint ahead of them
+            for one in logs:
+                one.file.sync()
+
+        paths, structure = jax.tree.flatten_with_path(home)
+        names = [arrays.name_of(keys) for keys, _ in paths]
+        values = dict(zip(names, structure.flatten_up_to(state), strict=True))
+        room = self.config.checkpoint.host_bytes
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for folder in folders for x in folder.tensors.values())
+        outlook = (
+            f"; the run will resume from step {self._saved_step}" if self._saved_step else "; there is no earlier one"
+        )
+        # It may wait for the disk, and a slow disk is no hang.
+        with watchdog.paused("saving") if size > room else contextlib.nullcontext(), jax.set_mesh(None):
+            self._saving = Save(folders, values, hardware, room, self._lock, sync_logs, after, outlook)
+        self._saving_step = step
+
     def _check_save(self, seconds: float) -> None:
         save = self._saving
+        if not save:
+            return
         self._saving = None  # one that has failed is forgotten, so it can be tried again
-        if save and save.done(seconds):
-            self._saved_step = save.step
-        else:
+        try:
+            is_done = save.done(seconds)
+        except RunError:
+            if self._is_process_0 and isinstance(self._folder, Path):  # to free a full disk; a store may not answer
+                self._checkpoints.remove_partial()
+            raise
+        if not is_done:
             self._saving = save
+        elif self._saving_step != self._saved_step:
+            self._saved_step = self._saving_step
+            self._has_frozen = True
 
     def _remove_extra(self) -> None:
         """Remove the checkpoint that was kept as the last healthy one, now that a newer one serves."""
         if self._may_hold_extra and self._is_process_0 and not self._saving:
             self._may_hold_extra = False
-            self._checkpoints.remove_old(self.config.checkpoint.keep, spared=None)
+            self._checkpoints.remove_old(self.config.checkpoint.keep, spared=self._best_when_saved.steps)
+
+    def _close_logs(self) -> None:
+        self._stamp_at_release = None
+        if not self._is_process_0:
+            return
+        try:
+            for one in self._log, *self._other_logs:
+                one.file.close()
+            self._stamp_at_release = self._log.file.stamp()
+        except (OSError, RunError) as error:
+            log.warning("%s may lack the steps since the last checkpoint: %s", self._log.path, error)
 
     def _warn_if_unhealthy(self, step: int) -> None:
         if self._health.unhealthy_since:
@@ -290,18 +395,21 @@ class RunFolder:
                     aside,
                 )
             self._log.rewind(self._saved_step, self.stored.record.metrics if self.stored else None)
+            for other in self._other_logs:
+                other.rewind(self._saved_step, None)
             write_tokenizer_copy(self.config)
             self._tidy_cache()
         except OSError as error:
             raise InputError(f"cannot write {error.filename or self._folder}: {error.strerror}") from None
 
     def _tidy_cache(self) -> None:
-        if jax.config.jax_enable_compilation_cache and "://" not in self._cache:
+        if jax.config.jax_enable_compilation_cache and not storage.is_address(self._cache):
             Path(self._cache).mkdir(parents=True, exist_ok=True)
             compile_cache.remove_torn_entries(self._cache)
 
-    def _token_files(self) -> set[Path]:
-        return {path for pattern in ("tokens", "tokens/*", "tokens/*/index-*") for path in self._folder.glob(pattern)}
+    def _token_files(self) -> set[Location]:
+        patterns = "tokens", "tokens/*", "tokens/*/index-*"
+        return {path for pattern in patterns for path in storage.matches(self._folder, pattern)}
 
     def _file_sizes(self) -> list[int]:
         sources, _ = find_sources(self.config.data.files, cache_dir_of(self.config), written_by(self.config))
@@ -315,8 +423,13 @@ def _only_errors(record: logging.LogRecord) -> bool:
     return record.levelno > logging.WARNING
 
 
-def _remove(path: Path) -> None:
+def _shared_token() -> str:
+    """A random name, the same on every process."""
+    return peers.from_process_0(lambda: secrets.token_hex(6))
+
+
+def _remove(path: Location) -> None:
     if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
+        storage.remove_folder(path)
     else:
         path.unlink(missing_ok=True)

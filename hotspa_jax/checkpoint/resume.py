@@ -1,7 +1,8 @@
 """What may change between a checkpoint and the run that resumes from it."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from hotspa_jax.checkpoint.checkpoints import Checkpoint, Record
@@ -20,6 +21,7 @@ STREAM = ("seed", "data.shuffle", "data.batch_documents", "data.batch_tokens")
 CORPUS = ("data.files", "data.text_key", "data.tokenizer", "data.overlong")
 # These change the results, but people change them on purpose.
 NOTED = ("optimizer", "precision", "reduce_between_hosts", "model.from_pretrained")
+_FLOAT = re.compile(r"b?float\d+")
 
 
 def check_settings(stored: Checkpoint, config: Mapping[str, Any], architecture: Mapping[str, Any]) -> None:
@@ -59,8 +61,16 @@ def check_corpus(stored: Checkpoint, config: Mapping[str, Any], corpus: Corpus) 
     raise _refusal(stored, "was trained on other data", ", and ".join(causes))
 
 
-def check_arrays(stored: Checkpoint, arrays: Mapping[str, str]) -> None:
+def check_arrays(stored: Checkpoint, arrays: Mapping[str, str], frozen: Set[str]) -> None:
+    if stored.frozen and (changed := sorted(frozen ^ stored.frozen.keys())):
+        raise _refusal(
+            stored,
+            "has other frozen weights",
+            f"{changed[0]} is {'now' if changed[0] in frozen else 'no longer'} frozen",
+        )
     for name, old, new in differences(stored.record.arrays, arrays):
+        if name.startswith("weights.") and _FLOAT.sub("", old) == _FLOAT.sub("", new):
+            continue  # frozen weights are held in the working precision, and are cast to it as they are read
         kind = "model" if name.startswith("weights.") else "optimizer"
         raise _refusal(stored, f"is of another {kind}", f"the array {name} was {old} and is now {new}")
 

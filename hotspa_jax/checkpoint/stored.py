@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from hotspa_jax import storage
 from hotspa_jax.checkpoint import arrays
-from hotspa_jax.checkpoint.checkpoints import MANIFEST, Checkpoint, Checkpoints
-from hotspa_jax.checkpoint.folder import MARKER
+from hotspa_jax.checkpoint.array_folder import MANIFEST
+from hotspa_jax.checkpoint.checkpoints import Checkpoint, Checkpoints
 from hotspa_jax.checkpoint.tokenizer_copy import check_tokenizer_copy
 from hotspa_jax.config import Config
 from hotspa_jax.config.compress import CompressConfig
+from hotspa_jax.config.run_names import BEST, MARKER, RunName
 from hotspa_jax.data.tokenizer import TokenizerFiles, run_tokenizer
 from hotspa_jax.distributed import peers
 from hotspa_jax.errors import InputError, RunError
@@ -23,6 +24,7 @@ from hotspa_jax.meshes.placement import factor_mesh
 from hotspa_jax.model.decoder import Weights, weight_specs
 from hotspa_jax.model.merged import held_as, merged_weight
 from hotspa_jax.model.of_run import recorded_architecture
+from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 TRIES = 3  # at reading a checkpoint before the running job removes it
@@ -30,13 +32,16 @@ T = TypeVar("T")
 
 
 class StoredRun:
-    """The newest whole checkpoint of a run. Opening it starts no back end. In a job, every process opens it."""
+    """The newest whole checkpoint of a run, or the one named. Opening it starts no back end.
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+    In a job, every process opens it.
+    """
+
+    def __init__(self, folder: str | Location) -> None:
+        self.folder, self._wanted = RunName.parse(folder)
         _require_run(self.folder)
         arrays.require_usable(self.folder)
-        self.checkpoint = self._newest()
+        self.checkpoint = self._find()
         record = self.checkpoint.record
         section = record.config.get("compress")
         compress = CompressConfig.parse(section, str(self.checkpoint.path), ("compress",)) if section else None
@@ -86,6 +91,10 @@ class StoredRun:
         """The weights that `like` names, in its shardings."""
         return self.reading(lambda checkpoint: checkpoint.read({"weights": dict(like)})["weights"])
 
+    def kept_arrays(self, name: str, like: Any) -> Any:
+        """Those of `RunFolder.keep_arrays`."""
+        return Checkpoints(self.folder).read_kept(name, like)
+
     def merged(self, checkpoint: Checkpoint, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
         """The weights of `architecture.as_merged` on the host, one at a time. Use it inside `reading`."""
         for name in weight_specs(self.architecture.as_merged):
@@ -120,17 +129,34 @@ class StoredRun:
     def reading(self, read: Callable[[Checkpoint], T]) -> T:
         """Return `read(checkpoint)`. If the running job removes that checkpoint meanwhile, retry with its newest."""
         for _ in range(TRIES if peers.count() == 1 else 1):
-            if not self.checkpoint.path.exists() and peers.count() == 1:
-                self.checkpoint = self._newest()
+            if not self.checkpoint.exists() and peers.count() == 1:
+                self.checkpoint = self._find()
             try:
                 result = read(self.checkpoint)
             except Exception:
-                if self.checkpoint.path.exists():
+                if self.checkpoint.exists():
                     raise
             else:
-                if self.checkpoint.path.exists():
+                if self.checkpoint.exists():
                     return result
         raise RunError(f"the job in {self.folder} removes checkpoints before they are read; raise checkpoint.keep")
+
+    def _find(self) -> Checkpoint:
+        if self._wanted is None:
+            return self._newest()
+        checkpoints = Checkpoints(self.folder)
+        steps = peers.from_process_0(checkpoints.steps)
+        step = self._wanted
+        if step == BEST:
+            step = next((step for step in self._newest().best.steps if step in steps), BEST)
+        if isinstance(step, str):
+            raise InputError(f"{self.folder} has no best checkpoint; a run keeps one under checkpoint.keep_best")
+        if step not in steps:
+            kept = ", ".join(map(str, reversed(steps))) or "none"
+            raise InputError(f"{self.folder} has no checkpoint of step {step}; the steps that it keeps are: {kept}")
+        if isinstance(found := checkpoints.open(step), str):
+            raise InputError(f"the checkpoint {checkpoints.path(step)} is damaged ({found})")
+        return found
 
     def _newest(self) -> Checkpoint:
         checkpoints = Checkpoints(self.folder)
@@ -152,15 +178,15 @@ class StoredRun:
         return newest
 
 
-def _require_run(folder: Path) -> None:
+def _require_run(folder: Location) -> None:
     try:
         if (folder / MARKER).exists() or Checkpoints(folder).steps():
             return
         if not folder.is_dir():
             problem = "it is a file" if folder.exists() else "it does not exist"
         elif (folder / MANIFEST).exists():
-            problem = f"it is one checkpoint of the run {folder.resolve().parent.parent}"
-        elif runs := sorted(folder.glob(f"*/{MARKER}")):
+            problem = "it is one checkpoint, which is read only where its run put it, in RUN/checkpoints"
+        elif runs := storage.matches(folder, f"*/{MARKER}"):
             problem = f"did you mean {runs[0].parent}?"
         else:
             problem = f"it has no {MARKER}"

@@ -5,17 +5,20 @@ Each process writes its own tiles to its own files, so no chunk may straddle two
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from hotspa_jax.meshes.home import HomeArray, HomeTensor, Tile, Value
+from hotspa_jax.meshes.home import HomeArray, HomeTensor, Index, Tile, Value
+from hotspa_jax.primes import prime_factors
 from hotspa_jax.step.hardware import Hardware
 from hotspa_jax.step.rehome import Rehome
 
+CHUNK_BYTES = 2**24  # a reader with another layout reads whole chunks
 # Chunks that are both this many and this small make a checkpoint slow to write and to read.
 MANY_CHUNKS = 4096
 SMALL_CHUNK_BYTES = 2**18
@@ -23,43 +26,56 @@ CHUNKS_PER_TILE = 8  # along the rows, where tiles are cut anew; more would need
 
 
 @dataclasses.dataclass(frozen=True)
-class HostTensor:
-    """What this process writes of a tensor."""
-
+class StoredTensor:
+    name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    grid: tuple[int, ...]  # every tile of every process starts at a multiple of it
-    tiles: dict[Tile, np.ndarray]
-    key_impl: str | None = None  # of random keys, which are stored as their bits
+    chunk: tuple[int, ...]  # every tile of every process starts at a multiple of it
 
 
-def for_writing(state: Any, home: Any, hardware: Hardware) -> Any:
-    """The state itself, if Orbax can take its arrays as they are, or else its HostTensors. Every process calls this."""
-    if all(tensor.is_plain for tensor in jax.tree.leaves(home)):
-        return state
-    return jax.tree.map(lambda tensor, value: _to_host(value, tensor, hardware), home, state)
+class DeviceTile(NamedTuple):
+    tensor: StoredTensor
+    tile: Tile
+    data: jax.Array  # the device's whole buffer, with any padding
 
 
-def _to_host(value: Value, tensor: HomeTensor, hardware: Hardware) -> HostTensor:
+class HostTile(NamedTuple):
+    tensor: StoredTensor
+    box: Index
+    data: np.ndarray
+
+
+def own_tiles(name: str, value: Value, tensor: HomeTensor, hardware: Hardware) -> tuple[StoredTensor, list[DeviceTile]]:
+    """How a tensor is stored, and the tiles that this process writes. Every process calls this."""
     if jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
         bits = jax.random.key_data(value)
-        stored = _to_host(bits, HomeTensor.whole(bits.shape, bits.dtype, value.sharding), hardware)
-        return dataclasses.replace(stored, key_impl=str(jax.random.key_impl(value)))
+        return own_tiles(name, bits, HomeTensor.whole(bits.shape, bits.dtype, value.sharding), hardware)
     if _has_small_chunks(tensor):  # stages of unequal width cut it at unrelated places
         aligned = _aligned(tensor)
         moved = {0: value}
         Rehome({0: tensor}, {0: aligned}, hardware)(moved)
         value = moved[0]
         tensor = aligned
+    stored = StoredTensor(name, tensor.shape, np.dtype(tensor.dtype), _chunk(_grid(tensor), tensor.dtype.itemsize))
     writers = _writers(tensor)
-    shards = {}
+    tiles = []
     for array, entry in tensor.local(value):
         for shard in entry.addressable_shards:
             if writers.get(array.tiles[shard.device]) == shard.device:
-                shards[array.tiles[shard.device]] = shard.data
-                shard.data.copy_to_host_async()
-    tiles = {tile: np.asarray(np.asarray(data)[tile.in_buffer]) for tile, data in shards.items()}
-    return HostTensor(tensor.shape, tensor.dtype, _grid(tensor), tiles)
+                tiles.append(DeviceTile(stored, array.tiles[shard.device], shard.data))
+    return stored, tiles
+
+
+def to_host(tiles: Sequence[DeviceTile]) -> list[HostTile]:
+    """On a CPU these are views of the devices' buffers, and XLA copies one that has a view rather than donate it."""
+    # An array keeps its host copy for as long as it lives. So fetch through new arrays, which share the buffers.
+    fetched = [jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x]) for _, _, x in tiles]
+    for array in fetched:
+        array.copy_to_host_async()
+    return [
+        HostTile(tensor, tile.in_tensor, np.asarray(array)[(*tile.in_buffer, ...)])
+        for (tensor, tile, _), array in zip(tiles, fetched, strict=True)
+    ]
 
 
 def _writers(tensor: HomeTensor) -> dict[Tile, jax.Device]:
@@ -76,6 +92,17 @@ def _grid(tensor: HomeTensor) -> tuple[int, ...]:
     """The largest chunks that straddle no two tiles."""
     tiles = _writers(tensor)
     return tuple(math.gcd(*(tile.starts[dim] for tile in tiles)) or extent for dim, extent in enumerate(tensor.shape))
+
+
+def _chunk(grid: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Divide a cell of the grid down to `CHUNK_BYTES`. Leading dimensions go first, so that a chunk is contiguous."""
+    chunk = list(grid)
+    for dim, extent in enumerate(grid):
+        for factor in prime_factors(extent):
+            size = math.prod(chunk) * itemsize
+            if size > CHUNK_BYTES and size // factor >= SMALL_CHUNK_BYTES:
+                chunk[dim] //= factor
+    return tuple(chunk)
 
 
 def _has_small_chunks(tensor: HomeTensor) -> bool:

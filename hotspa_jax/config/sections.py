@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from hotspa_jax.config.checkpoint import CheckpointConfig
 from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.config.data import DataConfig, Files, weight_of
 from hotspa_jax.config.objective import GrpoConfig, NextTokenConfig, ObjectiveConfig
@@ -87,11 +88,6 @@ class BucketConfig(Section):
         if self.row_tokens is not None and self.row_tokens < self.max_len:
             raise BadKey("row_tokens", f"{self.row_tokens} cannot hold a document of max_len, {self.max_len}")
         return self
-
-
-class CheckpointConfig(Section):
-    every: PositiveInt = 100
-    keep: PositiveInt = 3
 
 
 class EvalConfig(Section):
@@ -181,6 +177,12 @@ class Config(Section):
         if isinstance(self.objective, GrpoConfig) and self.data.batch_tokens:
             problem = "cannot go with grpo, whose tokens are not known ahead; batch_documents counts the prompts"
             raise BadKey("data.batch_tokens", problem)
+        return self
+
+    @model_validator(mode="after")
+    def _the_best_needs_a_measure(self) -> Self:
+        if self.checkpoint.keep_best and not self.eval.files:
+            raise BadKey("checkpoint.keep_best", "goes by the held-out loss, so it needs eval.files")
         return self
 
     @model_validator(mode="after")

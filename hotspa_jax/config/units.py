@@ -42,7 +42,8 @@ def parse_duration(text: str) -> float:
     return sum(map(_parser(_TIMES, "90 min, 36 h or 3 d"), terms))
 
 
-Bytes = Annotated[float, BeforeValidator(_parser(_BYTES, "80 GiB or 24 GB"))]
+parse_bytes = _parser(_BYTES, "80 GiB or 24 GB")
+Bytes = Annotated[float, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, BeforeValidator(_parser(_RATES, "300 GB/s or 400 Gbit/s"))]
 Flops = Annotated[float, BeforeValidator(_parser(_FLOPS, "312 TFLOP/s"))]
 Latency = Annotated[float, BeforeValidator(_parser(_TIMES, "20 us or 1 ms"))]

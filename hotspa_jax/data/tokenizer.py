@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import hashlib
 import json
-import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -41,19 +40,26 @@ def tokenizer_name(config: Config) -> str:
     return config.data.tokenizer or config.model.get("from_pretrained") or "bytes"
 
 
-def keep_tokenizer(config: Config) -> None:
-    """Copy a run's tokenizer into its folder, which then serves on any machine and from any working directory."""
+def keep_tokenizer(config: Config) -> dict[str, bytes]:
+    """Copy a run's tokenizer into its folder, which then serves on any machine and from any working directory.
+
+    Returns its files. A reader may be at the copy, so each is replaced at once, and only if it differs.
+    """
     contents = TokenizerFiles(tokenizer_name(config)).contents("config.json", "generation_config.json")
     folder = config.output_dir / KEPT
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    _write(contents, partial)
-    shutil.rmtree(folder, ignore_errors=True)
-    if contents:
-        partial.rename(folder)
+    if not contents:
+        storage.remove_folder(folder)
+    present = storage.files_under(folder)
+    for name in present.keys() - contents.keys():
+        present[name].unlink()
+    for name, content in contents.items():
+        if name not in present or present[name].read_bytes() != content:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            storage.replace_file(folder / name, content)
+    return contents
 
 
-def run_tokenizer(run_dir: Path, config: Config) -> "TokenizerFiles":
+def run_tokenizer(run_dir: storage.Location, config: Config) -> "TokenizerFiles":
     """The copy that `keep_tokenizer` made, or else the tokenizer that the config names."""
     return TokenizerFiles(str(run_dir / KEPT) if (run_dir / KEPT).is_dir() else tokenizer_name(config))
 

@@ -65,6 +65,15 @@ def replace_file(path: Location, content: str | bytes) -> None:
     partial.replace(path)
 
 
+def rename(file: Location, target: Location) -> None:
+    """In a bucket it is a copy and a removal, so a crash may leave both."""
+    if isinstance(file, Path) and isinstance(target, Path):
+        file.rename(target)
+    else:
+        target.write_bytes(file.read_bytes())
+        file.unlink()
+
+
 def staging(folder: Location) -> Location:
     """Where to write what `publish_folder` will make `folder`. Write its manifest last, and have readers ask for it."""
     return folder if isinstance(folder, Address) else folder.with_suffix(".partial")

@@ -34,7 +34,7 @@ class Lease:
     """Held from `take` until `release`. Its files lie in `claims`, and it guards the writes under `guarded`."""
 
     def __init__(self, claims: Address, guarded: Address, number: int) -> None:
-        self.number = number  # no earlier holder had it
+        self.number = number
         self._claims = claims
         self._guarded = guarded
         self._token = secrets.token_hex(16)
@@ -93,9 +93,11 @@ class Lease:
             return
         self._released.set()
         self._end_life()
-        with self._renewing, contextlib.suppress(OSError, RunError):  # then it expires
-            if not self._is_lost:
+        # The garbage collector may call this in any thread, so it must not wait long for one.
+        if not self._is_lost and self._renewing.acquire(timeout=RENEW_SECONDS):
+            with contextlib.suppress(OSError, RunError):  # then it expires
                 self._write()
+            self._renewing.release()
         if fences.get(self._guarded) == self.check:
             del fences[self._guarded]
 

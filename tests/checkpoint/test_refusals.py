@@ -64,8 +64,8 @@ def test_a_new_learning_rate_is_noted(stored, caplog):
 
 @pytest.mark.parametrize("file", ["run.json", f"{NEWEST}/checkpoint.json"])
 def test_a_newer_format(stored, file):
-    replace(stored / file, '"format": 1', '"format": 2')
-    assert_refused(stored, "has format 2, but .* up to 1")
+    replace(stored / file, '"format": 1', '"format": 3')
+    assert_refused(stored, "has format 3, but .* up to [12]")
 
 
 def test_a_second_job(stored):

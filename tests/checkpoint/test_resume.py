@@ -98,24 +98,17 @@ def test_the_callers_optimizer_and_mesh(tmp_path):
     assert tiny.results(tmp_path / "resumed") == tiny.results(tmp_path / "unbroken")
 
 
-def test_donation_leaves_a_save_in_flight_alone(tmp_path, monkeypatch):
-    from orbax.checkpoint.experimental.v1._src.path import async_utils
-
-    donated, create = threading.Event(), async_utils._create_paths
-
-    async def create_late(*args, **kwargs):  # nothing is written until its folder exists
-        assert donated.wait(60)
-        await create(*args, **kwargs)
-
-    monkeypatch.setattr(async_utils, "_create_paths", create_late)
-    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-    state = jax.jit(lambda: {"w": jnp.arange(2.0**16)}, out_shardings=split)()
-    written = arrays.start_writing(tmp_path / "saved", state)
-    state = jax.block_until_ready(jax.jit(optax.tree.scale, donate_argnums=1)(-1.0, state))
+def test_donation_leaves_a_save_in_flight_alone(stored, monkeypatch):
+    monkeypatch.setattr("hotspa_jax.checkpoint.lifecycle.FINISHES_AT_EXIT", True)
+    donated, write = threading.Event(), arrays.Writer.write
+    monkeypatch.setattr(arrays.Writer, "write", lambda *arguments: (donated.wait(60), write(*arguments)))
+    trainer = Trainer(tiny.config(stored, {"steps": 8, "checkpoint.every": 5}))
+    trainer.step()
+    at_5 = jax.tree.map(np.array, jax.tree.map(jnp.copy, trainer._state))
+    trainer.step()
     donated.set()
-    written()
-    stored = arrays.read(tmp_path / "saved", {"w": jax.ShapeDtypeStruct((2**16,), np.float32, sharding=split)})
-    np.testing.assert_array_equal(stored["w"], np.arange(2**16))
+    trainer.close()
+    jax.tree.map(np.testing.assert_array_equal, Trainer(tiny.config(stored, {"steps": 8}))._state, at_5)
 
 
 def test_one_weight_can_be_read_without_a_trainer(stored):

@@ -47,7 +47,6 @@ def test_a_checkpoint_that_goes_while_it_is_read_gives_way_to_the_newest(folder,
         ("missing", "it does not exist"),
         ("run/run.json", "it is a file"),
         (".", "did you mean .*run"),
-        ("run/checkpoints/step-00000002", "it is one checkpoint of the run .*run$"),
         ("run/checkpoints", "it has no run.json"),
     ],
 )

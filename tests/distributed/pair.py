@@ -73,4 +73,4 @@ resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 (root / f"seen-{peers.rank()}.json").write_text(json.dumps(seen))
 peers.exchange()
-abandon_job(0)  # as the command line does after an error: Orbax still waits for the process that failed
+abandon_job(0)  # as the command line does after an error: the save still waits for the process that failed

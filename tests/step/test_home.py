@@ -32,7 +32,8 @@ def read_with_orbax(folder):
     like = {}
     for name, described in checkpoint.record.arrays.items():
         dtype, shape = described.removesuffix("]").split("[")
-        dtype = jax.random.key(0).dtype if dtype.startswith("key") else dtype
+        if dtype.startswith("key"):
+            dtype, shape = "uint32", f"{shape},2"
         like[name] = jax.ShapeDtypeStruct([int(size) for size in shape.split(",") if size], dtype, sharding=alone)
     return ocp.load(checkpoint.path, like, checkpointable_name="state")
 

@@ -7,7 +7,6 @@ import logging
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from hotspa_jax import storage
-from hotspa_jax.checkpoint.folder import FORMAT
-from hotspa_jax.checkpoint.metrics_log import MetricsLog
+from hotspa_jax.checkpoint.array_folder import FORMAT, MANIFEST
+from hotspa_jax.checkpoint.metrics_log import METRICS, MetricsLog
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 BLOCK_BYTES = 2**24
@@ -55,8 +55,8 @@ class Setup:
     architecture: dict[str, Any]
 
 
-def read_history(folder: Path) -> History:
-    path = folder / "metrics.jsonl"
+def read_history(folder: Location) -> History:
+    path = folder / METRICS
     try:
         table = _read(path)
     except OSError as error:
@@ -75,11 +75,11 @@ def read_history(folder: Path) -> History:
     return History(steps, buckets, strategies.dictionary.to_pylist())
 
 
-def read_steps(folder: Path, numbers: Sequence[int]) -> dict[int, dict[str, Any]]:
+def read_steps(folder: Location, numbers: Sequence[int]) -> dict[int, dict[str, Any]]:
     """Read the whole records of a few timed steps. The columns leave out their timelines, which are large."""
     wanted = re.compile(rf'"step": ?({"|".join(map(str, numbers))})\b'.encode())
     records = {}
-    with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
+    with contextlib.suppress(OSError), storage.appended_file(folder / METRICS).open() as file:
         for line in file:
             if b'"timeline"' in line and (found := wanted.search(line)):
                 with contextlib.suppress(ValueError):  # the job is writing it
@@ -87,12 +87,12 @@ def read_steps(folder: Path, numbers: Sequence[int]) -> dict[int, dict[str, Any]
     return records
 
 
-def read_setup(folder: Path) -> Setup | None:
+def read_setup(folder: Location) -> Setup | None:
     """Read the run's setup from the newest checkpoint that can be read, and check the metrics against it.
 
     The job may remove a checkpoint at any moment.
     """
-    for path in sorted(folder.glob("checkpoints/step-*[0-9]/checkpoint.json"), reverse=True):
+    for path in reversed(storage.matches(folder, f"checkpoints/step-*[0-9]/{MANIFEST}")):
         try:
             record = json.loads(path.read_bytes())
             storage.check_format(record["format"], FORMAT, path)
@@ -111,10 +111,10 @@ def read_setup(folder: Path) -> Setup | None:
     return None
 
 
-def _read(path: Path) -> pa.Table:
+def _read(path: Location) -> pa.Table:
     tables = [SCHEMA.empty_table()]
     number = 1
-    with path.open("rb") as file:
+    with storage.appended_file(path).open() as file:
         while lines := file.readlines(BLOCK_BYTES):
             unfinished = [] if lines[-1].endswith(b"\n") else [lines.pop()]
             tables += _parse(lines, path, number)
@@ -126,7 +126,7 @@ def _read(path: Path) -> pa.Table:
     return pa.concat_tables(tables)
 
 
-def _parse(lines: list[bytes], path: Path, number: int) -> list[pa.Table]:
+def _parse(lines: list[bytes], path: Location, number: int) -> list[pa.Table]:
     """Parse `lines`, which start at line `number`. Arrow does not say where an error is, so halving finds it."""
     text = b"".join(lines).removeprefix(b"\xef\xbb\xbf").strip()
     if not text:
