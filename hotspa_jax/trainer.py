@@ -167,7 +167,7 @@ class Trainer:
                     metrics |= {f"eval_{name}": value for name, value in score.items() if name not in COUNTS}
             finally:  # the update is made, whatever happens now; and no checkpoint is ever ahead of the log
                 self._record(metrics, scale_before)
-        if self._is_due(self.config.checkpoint.every):
+        if self._folder.is_save_due(self.steps_done) or self.steps_done == self.steps:
             self.save(wait=False)
         if self.steps_done == self.steps:
             self.close()

@@ -107,7 +107,7 @@ class Reader:
         def box(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
             return self.box(name, tuple(slice(*bound) for bound in bounds)).astype(like.dtype, copy=False)
 
-        def read(index: Index) -> np.ndarray:
+        def read(index: Any) -> np.ndarray:
             if not math.prod(like.shape):
                 return np.empty(like.shape, like.dtype)[index]
             return box(tuple(part.indices(extent)[:2] for part, extent in zip(index, like.shape, strict=True)))

@@ -332,6 +332,7 @@ class RunFolder:
             for one in logs:
                 one.file.sync()
 
+        structure: Any
         paths, structure = jax.tree.flatten_with_path(home)
         names = [arrays.name_of(keys) for keys, _ in paths]
         values = dict(zip(names, structure.flatten_up_to(state), strict=True))

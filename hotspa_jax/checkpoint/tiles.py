@@ -73,7 +73,7 @@ def to_host(tiles: Sequence[DeviceTile]) -> list[HostTile]:
     for array in fetched:
         array.copy_to_host_async()
     return [
-        HostTile(tensor, tile.in_tensor, np.asarray(array)[(*tile.in_buffer, ...)])
+        HostTile(tensor, tile.in_tensor, np.asarray(np.asarray(array)[tile.in_buffer]))
         for (tensor, tile, _), array in zip(tiles, fetched, strict=True)
     ]
 

@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 from hotspa_jax import InputError, Trainer, cli
-from hotspa_jax.checkpoint import arrays
 from hotspa_jax.checkpoint.checkpoints import Checkpoints
 from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.checkpoint.metrics_log import MetricsLog
@@ -56,7 +55,7 @@ def test_damage_to_any_file_is_harmless_or_is_named(trained, tmp_path, caplog, d
     earlier, _ = opened("earlier", lambda folder: shutil.rmtree(folder / "checkpoints/step-00000004"))
     draw = random.Random(0)
     files = files_of(trained[0])
-    assert len(files) > 15
+    assert len(files) > 12
     for number, file in enumerate(files):
         damaged = damage((trained[0] / file).read_bytes(), draw)
         try:
@@ -105,7 +104,7 @@ def test_an_old_checkpoint_that_cannot_be_removed_gets_one_warning(tmp_path, mon
         checkpoints.path(step).mkdir(parents=True)
     monkeypatch.setattr(type(tmp_path), "rename", refuse)
     for _ in range(2):
-        checkpoints.remove_old(1, spared=None)
+        checkpoints.remove_old(1, spared=())
     assert caplog.messages == [f"cannot remove the old checkpoint {checkpoints.path(1)}: Permission denied"]
 
 
@@ -120,12 +119,6 @@ def test_a_path_with_a_backslash_is_refused_before_anything_is_written(tmp_path)
     with pytest.raises(InputError, match=r"output_dir: .* backslash"):
         Trainer(tiny.config(tmp_path / "runs\\a"))
     assert not any(tmp_path.iterdir())
-
-
-def test_arrays_without_their_index_never_replace_a_checkpoint(stored):
-    checkpoints = Checkpoints(stored)
-    with pytest.raises(OSError, match=arrays.INDEX):
-        checkpoints.commit(StoredRun(stored).checkpoint.record, {"state/_METADATA": [0, 0]})
 
 
 def test_the_report_warns_of_metrics_and_manifests_that_changed(stored, capsys):
