@@ -1,10 +1,13 @@
 """Tokens a second of `Trainer.generate` and of Transformers' batched `generate`, on CPUs. Needs PyTorch.
 
-    python benchmarks/generation.py
+    python benchmarks/generation.py [--one-core] [--compile]
 
 Both continue the same 32 prompts with SmolLM2-135M, in one process and in turns. A time is a whole call after a
 warm-up: the prefill and the decoding, and for us also the switch of the weights. Transformers first tries each of its
 settings on a short call, and then races with the fastest. The target is at least its speed.
+
+On a busy machine use --one-core, which counts processor time: PyTorch's threads suffer far more than XLA's from waiting
+for a core.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import functools
 import inspect
 import itertools
 import json
+import os
 import tempfile
 import textwrap
 import time
@@ -26,7 +30,7 @@ from hotspa_jax import Trainer
 from hotspa_jax.config import Config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-TRIAL_TOKENS = 8
+TRIAL_TOKENS = 4
 Generate = Callable[[int, float], list[list[int]]]  # from max_tokens and the temperature to each prompt's completion
 
 
@@ -70,18 +74,19 @@ def theirs(prompts: list[list[int]], dtype: str, attention: str, cache: str) -> 
 
 
 def timed(generate: Generate, max_tokens: int, temperature: float) -> tuple[float, list[list[int]]]:
-    start = time.perf_counter()
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     completions = generate(max_tokens, temperature)
-    return time.perf_counter() - start, completions
+    return clock() - start, completions
 
 
 def fastest_settings(prompts: list[list[int]]) -> tuple[str, ...]:
-    """bf16 is tried once, since a CPU without instructions for it is several times slower in it."""
-    candidates = [*itertools.product(["float32"], ["sdpa", "eager"], ["dynamic", "static"])]
+    """On the prompts' starts, so that decoding takes most of the time, as in the race."""
     seconds = {}
-    for settings in [*candidates, ("bfloat16", "sdpa", "dynamic")]:
-        generate = theirs(prompts, *settings)
-        seconds[settings] = min(timed(generate, TRIAL_TOKENS, 0)[0] for _ in range(2))
+    for settings in itertools.product(["float32", "bfloat16"], ["sdpa", "eager"], ["dynamic", "static"]):
+        generate = theirs([prompt[:2] for prompt in prompts], *settings)
+        generate(1, 0)
+        seconds[settings] = timed(generate, TRIAL_TOKENS, 0)[0]
         print(f"{', '.join(settings)}: {seconds[settings]:.2f} s for {TRIAL_TOKENS} tokens a prompt", flush=True)
     return min(seconds, key=seconds.__getitem__)
 
@@ -99,6 +104,7 @@ def race(contenders: dict[str, Generate], max_tokens: int, temperature: float, r
     if not temperature:
         pairs = zip(completions["hotspa"], completions["transformers"], strict=True)
         result["equal_completions"] = sum(own == other for own, other in pairs)
+    print(result, flush=True)
     return result
 
 
@@ -108,7 +114,11 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also race torch.compile, which takes minutes to start")
+    parser.add_argument("--one-core", action="store_true", help="pin both to one core, and count processor time")
     arguments = parser.parse_args()
+    if arguments.one_core:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
 
     prompts = prompts_of(AutoTokenizer.from_pretrained(MODEL), arguments.prompts)
     dtype, attention, cache = fastest_settings(prompts)
@@ -117,9 +127,8 @@ def main() -> None:
         if arguments.compile:
             contenders["transformers, compiled"] = theirs(prompts, dtype, attention, "compiled")
         first = {name: round(timed(own, arguments.max_tokens, 0)[0], 1) for name, own in contenders.items()}
-        print(json.dumps({"transformers": [dtype, attention, cache], "seconds_of_first_call": first}), flush=True)
         results = [race(contenders, arguments.max_tokens, temperature, arguments.repeats) for temperature in (0, 1)]
-    print(*map(json.dumps, results), sep="\n")
+    print(json.dumps({"transformers": [dtype, attention, cache], "seconds_of_first_call": first, "races": results}))
     if min(result["ratio"] for result in results) < 1:
         raise SystemExit("slower than Transformers")
 

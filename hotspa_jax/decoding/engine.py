@@ -36,7 +36,8 @@ class Decoding:
         self.spec = spec
         self.context = usable_context(spec.model, max(bucket.max_len for bucket in spec.programs))
         sizes = sizes_for(spec.hardware.platform)
-        self.layout = choose_layout(spec, max(self.context, sizes.batches[-1] * min(USUAL_TOKENS, self.context)))
+        wanted = max(self.context, sizes.batches[-1] * min(USUAL_TOKENS, self.context))
+        self.layout = choose_layout(spec, wanted, widens=sizes.unstacked)
         kernel = next(iter(spec.programs.values())).kernel
         self._programs = DecodingPrograms(spec.model, kernel, spec.hardware, self.layout, sizes, self.context)
 

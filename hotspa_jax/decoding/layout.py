@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from hotspa_jax.meshes.devices import memory_pool
 from hotspa_jax.meshes.placement import Placement, device_factors, placements
 from hotspa_jax.meshes.strategy import Strategy, stage_strategy, tensor_degrees, with_ep
 from hotspa_jax.model.decoder import Architecture
+from hotspa_jax.step.hardware import Hardware
 from hotspa_jax.step.spec import StepSpec
 
 USABLE = 0.85  # of a device's pool; the rest is for activations, logits and the switch's messages
@@ -28,8 +30,12 @@ class DecodingLayout(NamedTuple):
         return tokens if self.room is None else min(tokens, self.room)
 
 
-def choose_layout(spec: StepSpec, wanted_tokens: int) -> DecodingLayout:
-    """The first strategy with room for `wanted_tokens` on each replica, or else the one that has the most room."""
+def choose_layout(spec: StepSpec, wanted_tokens: int, widens: bool) -> DecodingLayout:
+    """The first strategy with room for `wanted_tokens` on each replica, or else the one that has the most room.
+
+    With `widens`, the weights and the cache are in fp32 whatever the run's precision.
+    """
+    itemsize = 4 if widens else spec.route.dtype.itemsize
     free = _free_bytes(spec)
     layouts = []
     for strategy in strategies(spec.model, len(spec.hardware.devices)):
@@ -37,7 +43,8 @@ def choose_layout(spec: StepSpec, wanted_tokens: int) -> DecodingLayout:
         if free is None:
             return DecodingLayout(strategy, placement, None)
         weights = sum(move.target_bytes for move in spec.route.enter(placement).values())
-        token = token_elements(spec.model, strategy.tp) * spec.route.dtype.itemsize
+        weights *= itemsize // spec.route.dtype.itemsize
+        token = token_elements(spec.model, strategy.tp) * itemsize
         room = max(free - weights, 0) // token
         layouts.append(DecodingLayout(strategy, placement, room))
         if room >= wanted_tokens:
@@ -92,7 +99,7 @@ def explaining_out_of_memory(layout: DecodingLayout) -> Iterator[None]:
 
 def _free_bytes(spec: StepSpec) -> int | None:
     """What the fullest device has beside the run's state. It is counted, not measured, so a resumed run agrees."""
-    pool = min(peers.exchange(memory_pool(spec.hardware.devices)).values(), default=None)
+    pool = min(peers.exchange(_pool(spec.hardware)).values(), default=None)
     if pool is None:
         return None
     held = [0] * len(spec.hardware.devices)
@@ -102,6 +109,13 @@ def _free_bytes(spec: StepSpec) -> int | None:
             for device in array.devices:
                 held[device] += copies * array.buffer_bytes
     return int(USABLE * pool) - max(held)
+
+
+def _pool(hardware: Hardware) -> int | None:
+    """The memory of one of this process's devices. CPU devices share their host's."""
+    if hardware.platform != "cpu":
+        return memory_pool(hardware.devices)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // max(map(hardware.hosts.count, hardware.hosts))
 
 
 def _divisors(number: int) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hotspa_jax import InputError
-from hotspa_jax.decoding import layout
+from hotspa_jax.decoding import layout, sizes
 from hotspa_jax.decoding.engine import Decoding
 from hotspa_jax.errors import RunError
 from hotspa_jax.model.decoder import random_weights, weight_specs
@@ -117,19 +117,15 @@ def test_a_small_cache_makes_samples_wait_and_refuses_what_cannot_fit(alone, mon
 def test_the_layout_has_the_smallest_tensor_degree_that_fits(monkeypatch):
     model = resolve_architecture({"preset": "llama2-13b"})
     spec = spec_of(model, 8, {"fsdp": 8}, "bf16")
+    monkeypatch.setattr(sizes, "CPU", dataclasses.replace(sizes.GPU, batches=(32,)))
 
     def chosen(gibibytes):
-        monkeypatch.setattr(layout, "memory_pool", lambda _: gibibytes * 2**30)
+        monkeypatch.setattr(layout, "_pool", lambda _: gibibytes * 2**30)
         return str(Decoding(spec).layout.strategy)
 
     # A device has 18.2 GiB of the run's state. A replica has 24.2 of weights, and 6.25 of cache for 32 x 256 tokens.
-    assert [chosen(size) for size in (58, 57, 40, 39, 30, 10)] == [
-        "dp 8",
-        *["dp 4, tp 2"] * 2,
-        "dp 2, tp 4",
-        "tp 8",
-        "tp 8",
-    ]
+    expected = {58: "dp 8", 57: "dp 4, tp 2", 40: "dp 4, tp 2", 39: "dp 2, tp 4", 30: "tp 8", 10: "tp 8"}
+    assert {size: chosen(size) for size in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -151,9 +147,9 @@ def test_each_family_decodes_as_its_plain_model(monkeypatch, tmp_path, name, dev
 
 
 def test_experts_decode_on_the_devices_that_share_them_out(monkeypatch):
-    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shapes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
     experts = {"num_key_value_heads": 2, "num_local_experts": 4, "initializer_range": 0.4}
-    model = resolve_architecture({"model_type": "mixtral", "vocab_size": 101, **sizes, **experts})
+    model = resolve_architecture({"model_type": "mixtral", "vocab_size": 101, **shapes, **experts})
     weights = jax.device_get(jax.jit(lambda: random_weights(model, 0))())
     sample = sampler(monkeypatch, spec_of(model, 4), weights, strategy="dp 2, tp 2, ep 2")
     assert_greedy(model, weights, PROMPTS, sample(PROMPTS))
