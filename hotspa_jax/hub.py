@@ -6,6 +6,8 @@ from pathlib import Path
 from hotspa_jax import storage
 from hotspa_jax.errors import InputError
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 def find_file(source: str, name: str) -> Path | None:
     """The local path of the file `name` of a folder or hub repository, or None where it has no such file.
@@ -44,6 +46,20 @@ def find_file(source: str, name: str) -> Path | None:
     except OSError as error:
         reason = f"its {name} cannot be downloaded: {error}"
     raise InputError(f"{source!r} is not a folder, and {reason}")
+
+
+def base_model(source: str) -> str:
+    """The model that a folder with only an adapter was made for. Any other source is its own."""
+    if find_file(source, "config.json") or not (path := find_file(source, ADAPTER_CONFIG)):
+        return source
+    base = storage.read_json(path).get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise InputError(f"{path}: has no base_model_name_or_path; write the folder or hub name of its model there")
+    try:
+        find_file(base, "config.json")
+    except InputError as error:
+        raise InputError(f"{path}: base_model_name_or_path: {error}") from None
+    return base
 
 
 def list_files(source: str, subfolder: str = "") -> list[str]:

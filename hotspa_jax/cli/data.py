@@ -23,10 +23,10 @@ def run(arguments: argparse.Namespace) -> None:
     from hotspa_jax.data.show import CLOSE, OPEN, shown_documents
     from hotspa_jax.data.tables import length_table, mixture_table
     from hotspa_jax.data.tokenizer import TokenizerFiles, tokenizer_name
-    from hotspa_jax.model.settings import resolve_architecture
+    from hotspa_jax.tools.new_model import model_of
 
     console = RunConsole()
-    model = resolve_architecture(config.model)
+    model = model_of(config)
     config = config.for_context(model.context)
     corpus = corpus_for(config, model.vocab_size, console)
     held_out = corpus_for(config, model.vocab_size, console, held_out=True) if config.eval.files else None

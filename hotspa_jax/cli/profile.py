@@ -19,8 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     from hotspa_jax.costs.profiles import read_profile, write_profile
     from hotspa_jax.distributed import peers
     from hotspa_jax.meshes.devices import job_devices
-    from hotspa_jax.model.settings import resolve_architecture
     from hotspa_jax.step.hardware import start_backend
+    from hotspa_jax.tools.new_model import model_of
     from hotspa_jax.tools.profile import measure
 
     start_backend(config.cpu_devices)
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     console = RunConsole(quiet=peers.rank() > 0)
     lines = []
     with peers.together():
-        model = resolve_architecture(config.model).under_compression(config.compress)
+        model = model_of(config)
         earlier = read_profile(out).measurements if peers.rank() == 0 and out.exists() else []
         if peers.rank() == 0 and not out.parent.is_dir():
             raise InputError(f"--out {out}: there is no folder {out.parent}")

@@ -148,7 +148,7 @@ class Encoder:
             raise InputError(
                 f"{self._place(sources[index], lines[index])}: the tokenizer {self._files.name} gives the id "
                 f"{largest}, past the model's vocabulary of {self._vocab_size}; "
-                "data.tokenizer and the model do not match"
+                "data.tokenizer and the model do not match, or it adds tokens and model.vocab_size must grow"
             )
         return Block(tokens, trained, lengths, targets, np.array(sources), np.array(lines))
 

@@ -40,6 +40,22 @@ def tokenizer_name(config: Config) -> str:
     return config.data.tokenizer or config.model.get("from_pretrained") or "bytes"
 
 
+def extended_size(config: Config) -> int:
+    """The size of `data.tokenizer`, if that is the pretrained model's with any tokens added, and otherwise 0."""
+    source = config.model.get("from_pretrained")
+    if not isinstance(source, str) or config.data.tokenizer in (None, "bytes"):
+        return 0
+    try:
+        own, original = (TokenizerFiles(name).tokenizer for name in (tokenizer_name(config), source))
+    except InputError:  # reading the data will tell, if it needs this tokenizer
+        return 0
+    if own and original:
+        sample = range(0, min(own.size, original.size), max(original.size // 64, 1))
+        if sum(own.spell([id_]) != original.spell([id_]) for id_ in sample) > len(sample) / 2:
+            return 0
+    return own.size if own else 0
+
+
 def keep_tokenizer(config: Config) -> dict[str, bytes]:
     """Copy a run's tokenizer into its folder, which then serves on any machine and from any working directory.
 
@@ -70,6 +86,9 @@ class TokenizerFiles:
     def __init__(self, name: str) -> None:
         self.name = name
         self._paths = {} if name == "bytes" else self._find("tokenizer.json") or self._find_vocabulary()
+        if name != "bytes" and not self._paths and (base := hub.base_model(name)) != name:
+            self.name = name = base  # an adapter may have no tokenizer of its own
+            self._paths = self._find("tokenizer.json") or self._find_vocabulary()
         if self._paths:
             self._paths |= self._find(*_SETTINGS, "config.json")
             self._paths |= self._find_rare("added_tokens.json", _TOOL_TEMPLATE, *hub.list_files(name, _NAMED_TEMPLATES))

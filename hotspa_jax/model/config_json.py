@@ -8,7 +8,7 @@ from typing import Any
 
 from hotspa_jax.config.schema import BadKey
 from hotspa_jax.errors import InputError
-from hotspa_jax.hub import find_file
+from hotspa_jax.hub import base_model, find_file
 from hotspa_jax.model.rope import OWN_FIELDS
 from hotspa_jax.storage import read_json
 
@@ -30,9 +30,10 @@ WINDOW_SWITCHES = ("layer_types", "use_sliding_window", "max_window_layers")  # 
 
 
 def read_config_json(source: Any) -> tuple[dict[str, Any], Path]:
-    """The fields of a checkpoint's config.json, and where it lies."""
+    """The fields of a checkpoint's config.json, or of that of an adapter's base, and where it lies."""
     if not isinstance(source, str):
         raise InputError(f"model.from_pretrained: should be a hub name or a folder, got {source!r}")
+    source = base_model(source)
     path = find_file(source, "config.json")
     if path is None:
         raise InputError(f"model.from_pretrained: {source} has no config.json")

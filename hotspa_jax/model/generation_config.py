@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.hub import find_file
+from hotspa_jax.hub import base_model, find_file
 from hotspa_jax.storage import read_json
 
 log = logging.getLogger("hotspa_jax")
@@ -31,6 +31,8 @@ def generation_settings(source: str) -> dict[str, Any]:
         else:
             settings.pop("_from_model_config", None)  # or Transformers may prefer config.json to an export's file
             return settings
+    if (base := base_model(source)) != source:
+        return generation_settings(base)
     path = find_file(source, "config.json")
     fields = read_json(path) if path else {}
     return {key: value for key, value in fields.items() if key in GENERATION_FIELDS and value is not None}

@@ -35,6 +35,7 @@ def load_weights(
     for name in weight_specs(model):
         if name in drawn:
             continue
+        read_box: Callable[[Index], np.ndarray]
         if read_adapter and name.endswith(FACTORS):
             read_box = functools.partial(read_adapter, name)
         elif name.endswith((CODES, SCALES)):

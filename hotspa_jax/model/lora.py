@@ -1,5 +1,6 @@
 """LoRA: the model stays as it is, and each chosen matrix learns a low-rank change, `scale * B @ A`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from flax import nnx
@@ -24,7 +25,7 @@ class Lora(Section):
 
     def adapt(self, layer: nnx.Module, rngs: nnx.Rngs) -> None:
         """Add an adapter to each of the layer's matrices that `targets` names."""
-        matrices = [(_name(path), node) for path, node in nnx.iter_graph(layer) if isinstance(node, Matrix)]
+        matrices = [(matrix_name(path), node) for path, node in nnx.iter_graph(layer) if isinstance(node, Matrix)]
         linears = [(name, node) for name, node in matrices if isinstance(node, Linear)]
         names = sorted({name for name, _ in linears})
         for target in self.targets or ():
@@ -50,6 +51,6 @@ class Lora(Section):
         return names and tuple(sorted(set(names)))
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def matrix_name(path: Sequence[Any]) -> str:
     """A matrix's own name. Those in a list go by the list's."""
     return next(key for key in reversed(path) if isinstance(key, str))

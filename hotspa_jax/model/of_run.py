@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotspa_jax.distributed.peers import differences
@@ -31,14 +31,17 @@ def with_new_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
     return complete | dict(record) | {"lora": complete["lora"]}
 
 
-def architecture_of_run(section: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Architecture:
+def architecture_of_run(
+    section: Mapping[str, Any], records: Sequence[Mapping[str, Any]], count_tokens: Callable[[], int] = lambda: 0
+) -> Architecture:
     """The model to train, given the config's `model` section and the models that the run's checkpoints record.
 
-    If the section means none of those, it is returned as it is, and resuming names the difference.
+    If the section means none of those, it is returned as it is, and resuming names the difference. Only a new run
+    calls `count_tokens`, for the size of its tokenizer.
     """
     source = section.get("from_pretrained")
     if not records:
-        model = resolve_architecture(section)
+        model = resolve_architecture(section, count_tokens())
         if source and model.tie_word_embeddings and Tensors(source, model).has_own_head():
             message = "%s: tie_word_embeddings is true, but its head differs from its embedding, so they stay untied"
             log.warning(message, source)
@@ -60,6 +63,10 @@ def architecture_of_run(section: Mapping[str, Any], records: Sequence[Mapping[st
         log.warning("resuming with the model that the run began with, though a new run would be refused: %s", error)
         return released
 
+    if source and "vocab_size" not in section:  # it may have grown
+        model = model.model_copy(
+            update={"vocab_size": max([model.vocab_size, *(own["vocab_size"] for own in recorded)])}
+        )
     if model.model_dump() in recorded:
         return model
     if source and _untied(model).model_dump() in recorded:

@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint's safetensors straight into device shards."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.hub import find_file
+from hotspa_jax.hub import ADAPTER_CONFIG, base_model, find_file
 from hotspa_jax.meshes.home import HomeTensor, Value
 from hotspa_jax.model.config_json import read_config_json
 from hotspa_jax.model.decoder import EMBEDDING, HEAD, Architecture, weight_specs
 from hotspa_jax.model.loading import load_weights
-from hotspa_jax.model.stored import Stored, numbered_paths
+from hotspa_jax.model.peft import Adapter
+from hotspa_jax.model.stored import Stored, numbered_paths, open_tensors
 from hotspa_jax.storage import read_json
 
 log = logging.getLogger("hotspa_jax")
@@ -31,11 +33,21 @@ class Tensors:
 
     def __init__(self, source: str, config: Architecture) -> None:
         self._config = config
-        self._all = {name: tensor for path in _find_files(source) for name, tensor in _open(path).items()}
+        base = base_model(source)
+        self._all = {name: tensor for path in _find_files(base) for name, tensor in open_tensors(path).items()}
         self._used: set[str] = set()
         self._prefix = config.stored_name(EMBEDDING).partition(".")[0] + "."
         self.embedding = self.find(EMBEDDING).tensor
         self.head = self.find(HEAD).tensor or self._named(HEAD)
+        self.adapter = Adapter(source) if base != source else None
+        if self.adapter:
+            self._take_tables(self.adapter)
+
+    def _take_tables(self, adapter: Adapter) -> None:
+        """As in PEFT, an adapter's table replaces only that one of a tied pair."""
+        embedding, head = (adapter.table(self._config, name) for name in (EMBEDDING, HEAD))
+        if embedding or head:
+            self.embedding, self.head = embedding or self.embedding or self.head, head or self.head or self.embedding
 
     def find(self, path: str) -> Found:
         """The tensor that holds the weight at `path`, which is None if there is none."""
@@ -91,6 +103,10 @@ class Pretrained:
             hint = "if its head is its embedding, set model.tie_word_embeddings=true"
             raise InputError(f"{where} has no tensor {config.stored_name(HEAD)}; {hint}")
 
+        self._adapter = tensors.adapter
+        self._vocab_size = _stored_tokens(source, tensors, config)
+        shapes = {name: spec.shape for name, spec in self._specs.items()}
+        shapes |= dict.fromkeys(tables, (self._vocab_size, config.hidden_size))
         self._paths = {name: numbered_paths(name, spec) for name, spec in self._specs.items()}
         self._found: dict[str, Found] = {}  # by numbered path
         experts = config.expert_sizes.number if config.expert_sizes else 0
@@ -98,14 +114,15 @@ class Pretrained:
             for path in paths.flat:
                 stored, tensor = tensors.find(path)
                 tensor = tables.get(name, tensor)
-                _check(where, stored.name, tensor, stored.shape(self._specs[name].shape[paths.ndim :], experts))
+                _check(where, stored.name, tensor, stored.shape(shapes[name][paths.ndim :], experts))
                 self._found[path] = Found(stored, tensor)
         if unused := tensors.unexpected():
             log.warning("%s: the model has no use for %d tensors, such as %s", source, len(unused), unused[0])
 
     def load(self, home: Mapping[str, HomeTensor], seed: int = 0) -> dict[str, Value]:
-        """`seed` is for LoRA's adapters."""
-        return load_weights(self._config, self._read, home, seed)
+        """`seed` is for LoRA's adapters, unless the source has them."""
+        read_adapter = functools.partial(self._adapter.read, self._config) if self._adapter else None
+        return load_weights(self._config, self._read, home, seed, self._vocab_size, read_adapter)
 
     def _read(self, name: str, index: Any) -> np.ndarray:
         stack = self._paths[name].ndim
@@ -114,6 +131,14 @@ class Pretrained:
         found = [self._found[path] for path in paths.flat]
         boxes = np.stack([stored.read(tensor, shape, index[stack:]) for stored, tensor in found], dtype=np.float32)
         return boxes.reshape(*paths.shape, *boxes.shape[1:])
+
+
+def _stored_tokens(source: str, tensors: Tensors, config: Architecture) -> int:
+    """The rows that the tables should have. They are fewer than the model's where the run has added tokens."""
+    table = tensors.embedding or tensors.head
+    rows = table.get_shape()[0] if table and table.get_shape() else config.vocab_size
+    is_whole = tensors.adapter or rows == read_config_json(source)[0].get("vocab_size", rows)
+    return rows if is_whole and rows < config.vocab_size else config.vocab_size
 
 
 def _check(where: str, name: str, tensor: Any, shape: tuple[int, ...]) -> None:
@@ -157,16 +182,6 @@ def _find_files(source: str) -> list[Path]:
 
 def _has_adapter(source: str) -> bool:
     try:
-        return find_file(source, "adapter_config.json") is not None
+        return find_file(source, ADAPTER_CONFIG) is not None
     except InputError:  # the hub cannot be reached, and its cache has none
         return False
-
-
-def _open(path: Path) -> dict[str, Any]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        file = safe_open(path, framework="numpy")
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path}: is not a whole safetensors file: {error}") from None
-    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)

@@ -8,8 +8,9 @@ from typing import Any
 
 from hotspa_jax.config.schema import BadKey
 from hotspa_jax.errors import InputError
+from hotspa_jax.hub import base_model
 from hotspa_jax.model.config_json import INERT, read_config_json, without
-from hotspa_jax.model.decoder import HOW_TRAINED, Architecture, weight_specs
+from hotspa_jax.model.decoder import EMBEDDING, HOW_TRAINED, Architecture, weight_specs
 from hotspa_jax.model.gemma3 import Gemma3
 from hotspa_jax.model.generation_config import GENERATION_FIELDS
 from hotspa_jax.model.gpt2 import GPT2
@@ -17,6 +18,7 @@ from hotspa_jax.model.llama import Llama
 from hotspa_jax.model.ministral import FULL, SLIDING, Ministral
 from hotspa_jax.model.mixtral import Mixtral
 from hotspa_jax.model.neox import NeoX
+from hotspa_jax.model.peft import Adapter
 from hotspa_jax.model.presets import PRESETS
 from hotspa_jax.model.qwen2 import Qwen2
 from hotspa_jax.model.qwen3 import Qwen3
@@ -47,8 +49,11 @@ def register(model_type: str, architecture: type[Architecture]) -> None:
     ARCHITECTURES[model_type] = architecture
 
 
-def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
-    """Validate a config's `model` section, laid over the preset or the config.json that it names."""
+def resolve_architecture(section: Mapping[str, Any], tokens: int = 0) -> Architecture:
+    """Validate a config's `model` section, laid over the preset or the config.json that it names.
+
+    A pretrained model grows to the `tokens` of the run's tokenizer.
+    """
     own = without(section, INERT)
     source = own.pop("from_pretrained", None)
     preset = own.pop("preset", None)
@@ -79,7 +84,13 @@ def resolve_architecture(section: Mapping[str, Any]) -> Architecture:
         base = _without_dropout(base, architecture, own, path)
     own = respell(own, architecture) | {key: section[key] for key in INERT & {*section} & {*architecture.model_fields}}
     fields = {key: value for key, value in base.items() if key in architecture.model_fields} | own
+    adapter = Adapter(source) if source is not None and base_model(source) != source else None
+    if adapter:
+        fields["lora"] = fields.get("lora") or {}
     model = architecture.parse(fields | {"model_type": model_type}, where, prefix=("model",))
+    model = adapter.fitted(model) if adapter else model
+    if source is not None and "vocab_size" not in own and tokens > model.vocab_size:
+        model = _with_new_tokens(model, tokens)
     if model.lora or model.freeze:
         weight_specs(model)  # only a built model can tell whether it has the weights that they name
     return _with_original_context(model, base, is_new_scaling="rope_scaling" in own) if base else model
@@ -166,6 +177,14 @@ def _read_as(model_type: str, architecture: type[Architecture], stored: dict[str
             "%s: its auto_map names code of its own, which is not run; it is read as a plain %s", path, read_type
         )
     return fields
+
+
+def _with_new_tokens(model: Architecture, tokens: int) -> Architecture:
+    message = "data.tokenizer has %d tokens more than the model, so its tables grow by as many rows%s"
+    is_trained = all(weight_specs(model)[table].trained for table in (EMBEDDING, model.head))
+    advice = "; frozen, they all stay alike, so train them, as with model.lora.train=[embed_tokens,lm_head]"
+    log.warning(message, tokens - model.vocab_size, "" if is_trained else advice)
+    return model.model_copy(update={"vocab_size": tokens})
 
 
 def _has_some_windows(fields: Mapping[str, Any]) -> bool:

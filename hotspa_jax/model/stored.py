@@ -1,10 +1,12 @@
 """How a model's weights lie in the tensors of a Hugging Face checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.layouts import WeightSpec
 
 
@@ -52,3 +54,27 @@ def numbered_paths(name: str, weight: WeightSpec) -> np.ndarray:
         return np.array(paths, object)
     experts = range(weight.shape[1])
     return np.array([[path.replace(".experts.", f".experts.{n}.") for n in experts] for path in paths], object)
+
+
+def as_tensors(
+    stored_as: Callable[[str], list[Stored]], weights: Iterable[tuple[str, np.ndarray]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Make a checkpoint's tensors from weights by numbered path. The parts of a fused one wait for the last of them."""
+    waiting: dict[str, dict[int, np.ndarray]] = {}
+    for path, weight in weights:
+        stored = stored_as(path)[0]
+        waiting.setdefault(stored.name, {})[stored.part] = weight
+        del weight  # a view, which would keep its whole stack while the next is read
+        if len(waiting[stored.name]) == stored.parts:
+            yield stored.name, stored.join([part for _, part in sorted(waiting.pop(stored.name).items())])
+
+
+def open_tensors(path: Path) -> dict[str, Any]:
+    """A file's tensors. Each reads the slices that it is asked for."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        file = safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path}: is not a whole safetensors file: {error}") from None
+    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)

@@ -14,7 +14,7 @@ from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.meshes.route import HOME, Edge
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.settings import check_context, resolve_architecture
+from hotspa_jax.model.settings import check_context
 from hotspa_jax.pallas.support import kernel_for
 from hotspa_jax.reshard.audit import find_collectives
 from hotspa_jax.step.bucket import BucketProgram
@@ -27,6 +27,7 @@ from hotspa_jax.step.spec import DTYPES, StepSpec
 from hotspa_jax.step.walker import Walker
 from hotspa_jax.tools.absent import absent_gpus
 from hotspa_jax.tools.audit import Audit, Overlap, link_speeds
+from hotspa_jax.tools.new_model import model_of
 
 
 def check(
@@ -43,7 +44,7 @@ def check(
     hosts = hosts or -(-gpus // sheet.gpus)
     if gpus % hosts:
         raise InputError(f"--gpus {gpus} cannot be shared equally among {hosts} hosts; set --hosts")
-    model = resolve_architecture(config.model).under_compression(config.compress)
+    model = model_of(config)
     check_context(model, config.max_len)
     dtype = DTYPES[config.precision]
     buckets = resolve_buckets(config.buckets, gpus, model)

@@ -9,27 +9,37 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from hotspa_jax import storage
+from hotspa_jax.checkpoint.checkpoints import Checkpoint
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.data.chats import ChatTemplate
 from hotspa_jax.data.tokenizer import KEPT, Tokenizer, TokenizerFiles, run_tokenizer, tokenizer_name
+from hotspa_jax.distributed.peers import differences
 from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.hub import ADAPTER_CONFIG, base_model
+from hotspa_jax.model import peft
 from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.generation_config import generation_settings
-from hotspa_jax.model.stored import numbered_paths
+from hotspa_jax.model.settings import resolve_architecture
+from hotspa_jax.model.stored import as_tensors, numbered_paths
+from hotspa_jax.tools.quantize import Quantizer
 
 log = logging.getLogger("hotspa_jax")
 SHARD_BYTES = 4 * 10**9
+OF_TABLES = ("vocab_size", "tie_word_embeddings")  # the settings that an adapter's own tables bring with them
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # What Transformers writes to generation_config.json for a model whose makers chose nothing.
 ALWAYS_WRITTEN = {*TOKEN_IDS, "use_cache", "output_attentions", "output_hidden_states", "transformers_version"}
 
 
-def export(run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: np.dtype) -> None:
+def export(
+    run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: np.dtype, quantizer: Quantizer | None = None
+) -> None:
     """Write the run to `out`, which must be new or empty. If this raises, `out` is as it was."""
     config = run.architecture.transformers_config() | {"dtype": dtype.name, "torch_dtype": dtype.name}
     with _staged(out) as folder:
@@ -45,12 +55,51 @@ def export(run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: n
             config |= {key: generation.get(key) for key in TOKEN_IDS}
         if (config.get("pad_token_id") or 0) not in range(run.architecture.vocab_size):
             config["pad_token_id"] = None  # Transformers could not build the embedding
-        run.reading(lambda checkpoint: _write_weights(run.architecture, run.merged(checkpoint, dtype), folder))
+        if quantizer:
+            config["quantization_config"] = quantizer.config
+            run.reading(lambda checkpoint: _write_tensors(quantizer.tensors(checkpoint, dtype), folder))
+        else:
+            if run.architecture.compress and run.architecture.compress.activation_bits:
+                log.warning("the run rounds its activations, which only an export with --quantize can ask for")
+            run.reading(lambda checkpoint: _write_weights(run.architecture, run.merged(checkpoint, dtype), folder))
         _write_json(folder / "config.json", config)
 
 
+def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: np.dtype) -> None:
+    """The same for LoRA's adapters alone, with any tables that differ from the base model's, as PEFT loads them."""
+    model = run.architecture
+    if not model.lora:
+        raise InputError(f"--adapter: {run.folder} was trained without model.lora, so it has no adapter")
+    base, has_grown = _base_of_adapter(run)
+    tables = [peft.TABLES[name] for name in model.lora.train]
+    if has_grown or (tables and model.tie_word_embeddings):
+        tables = list(peft.TABLES.values())
+
+    def read_all(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+        def read(name: str) -> np.ndarray:
+            like = run.like([name], jax.local_devices(backend="cpu")[0])
+            with np.errstate(over="ignore"):
+                return np.asarray(checkpoint.read({"weights": like})["weights"][name]).astype(dtype)
+
+        return dict(peft.adapter_tensors(model, read, tables))
+
+    with _staged(out) as folder:
+        if tokenizer:
+            _write_tokenizer(tokenizer, folder)
+        tensors = run.reading(read_all)
+        for name, tensor in tensors.items():
+            _require_finite(name, tensor)
+        save_file(tensors, folder / peft.WEIGHTS, {"format": "pt"})
+        _share(folder / peft.WEIGHTS)
+        _write_json(folder / ADAPTER_CONFIG, peft.adapter_config(model, base, tables))
+
+
 def _write_weights(model: Architecture, weights: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
-    """Write the safetensors files, holding in memory only one file's tensors and one weight of all layers."""
+    """Memory holds only one file's tensors and one weight of all layers."""
+    _write_tensors(as_tensors(model.stored_as, _unstacked(model, weights)), folder)
+
+
+def _write_tensors(named: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
     files: list[list[str]] = []
     tensors: dict[str, np.ndarray] = {}
     total = 0
@@ -60,11 +109,8 @@ def _write_weights(model: Architecture, weights: Iterable[tuple[str, np.ndarray]
         files.append(list(tensors))
         tensors.clear()
 
-    for stored, tensor in _as_stored(model, weights):
-        if not np.isfinite(tensor).all():
-            may_overflow = tensor.dtype == np.float16 and not np.isnan(tensor).any()
-            cause = "it is too large for fp16, so try --dtype bf16" if may_overflow else "the run has diverged"
-            raise InputError(f"{stored} is not finite as {tensor.dtype}: {cause}")
+    for stored, tensor in named:
+        _require_finite(stored, tensor)
         if tensors and sum(x.nbytes for x in tensors.values()) + tensor.nbytes > SHARD_BYTES:
             flush()
         tensors[stored] = tensor
@@ -78,19 +124,42 @@ def _write_weights(model: Architecture, weights: Iterable[tuple[str, np.ndarray]
         where = {stored: name for name, file in zip(names, files, strict=True) for stored in file}
         _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": where})
     for n, name in enumerate(names):
-        (folder / str(n)).rename(folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        _share((folder / str(n)).rename(folder / name))
 
 
-def _as_stored(model: Architecture, weights: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
-    """Cut stacked weights into a checkpoint's tensors. The parts of a fused one wait for the last of them."""
-    waiting: dict[str, dict[int, np.ndarray]] = {}
+def _share(path: Path) -> None:
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def _unstacked(model: Architecture, weights: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
     for name, weight in weights:
-        for index, path in np.ndenumerate(numbered_paths(name, weight_specs(model)[name])):
-            stored = model.stored_as(path)[0]
-            waiting.setdefault(stored.name, {})[stored.part] = weight[index]
-            if len(waiting[stored.name]) == stored.parts:
-                yield stored.name, stored.join([part for _, part in sorted(waiting.pop(stored.name).items())])
+        for index, path in np.ndenumerate(numbered_paths(name, weight_specs(model.as_merged)[name])):
+            yield path, weight[index]
         del weight  # before the next is read
+
+
+def _require_finite(name: str, tensor: np.ndarray) -> None:
+    if not np.isfinite(tensor).all():
+        may_overflow = tensor.dtype == np.float16 and not np.isnan(tensor).any()
+        cause = "it is too large for fp16, so try --dtype bf16" if may_overflow else "the run has diverged"
+        raise InputError(f"{name} is not finite as {tensor.dtype}: {cause}")
+
+
+def _base_of_adapter(run: StoredRun) -> tuple[str | None, bool]:
+    """The name by which PEFT finds the base model, and whether the run has added tokens to that."""
+    model = run.architecture.as_merged
+    try:
+        if not (source := run.config.model.get("from_pretrained")):
+            raise InputError("the run began with random weights")
+        name = base_model(source)
+        base = resolve_architecture({"from_pretrained": name})
+    except InputError as error:
+        log.warning("PEFT may not find the adapter's base model: %s", error)
+        return source, False
+    if changed := [key for key, _, _ in differences(base.model_dump(), model.model_dump()) if key not in OF_TABLES]:
+        log.warning("an adapter cannot carry the run's model.%s, so set that on the base model too", changed[0])
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name, base.vocab_size < model.vocab_size
 
 
 def _generation_of_model(run: StoredRun) -> dict[str, Any]:

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import save_file
 
 from hotspa_jax import InputError
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.model.decoder import assemble, random_weights, weight_specs
 from hotspa_jax.model.quantized import Quantized
 from hotspa_jax.model.settings import resolve_architecture
-from hotspa_jax.tools.export import _as_stored
+from hotspa_jax.tools.export import _write_weights
 from tests.compressing import is_matrix, quantized
 from tests.step.test_compress import STAGES, masters_of
 from tests.step.test_exact import AWKWARD, DOCUMENTS, as_on_a_gpu, each_document_alone, trainer_for, weights_of
@@ -31,7 +30,7 @@ def write_checkpoint(folder, fields):
     model = resolve_architecture(fields)
     weights = jax.device_get(jax.jit(lambda: random_weights(model, 1))())
     folder.mkdir()
-    save_file(dict(_as_stored(model, weights.items())), folder / "model.safetensors")
+    _write_weights(model, weights.items(), folder)
     (folder / "config.json").write_text(json.dumps(model.transformers_config()))
     return weights
 

@@ -26,11 +26,12 @@ from hotspa_jax.data.mixture import Mixture
 from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.buckets import resolve_buckets, settings_of
 from hotspa_jax.meshes.strategy import Bucket
-from hotspa_jax.model.settings import check_context, resolve_architecture
+from hotspa_jax.model.settings import check_context
 from hotspa_jax.planner.job import Job, read_lengths
 from hotspa_jax.planner.rentals import in_runs, orders
 from hotspa_jax.planner.shortfall import nothing_fits
 from hotspa_jax.planner.training_search import WORTH_A_BUCKET, TrainingPlan, TrainingSearch, complexity, is_static
+from hotspa_jax.tools.new_model import model_of
 from hotspa_jax.tools.plan.command import Line, Request, Throughput, table
 
 ALL_ORDERS = 6  # each order of the nodes is a search of its own
@@ -50,7 +51,7 @@ class TrainingTask:
         if planner.cluster is None:
             raise InputError("--cluster FILE is required, unless the config has planner.cluster")
         cluster = read_cluster(planner.cluster)
-        self._model = resolve_architecture(config.model).under_compression(config.compress)
+        self._model = model_of(config)
         longest = own.max_len if own.buckets else self._model.context
         config = config.model_copy(update={"planner": planner}).for_context(longest)
         check_context(self._model, config.max_len)
