@@ -21,11 +21,12 @@ class Best:
         """The best `count`, with this step if it was evaluated and has earned it. A tie goes to the older."""
         ranked = list(zip(self.losses, self.steps, strict=True))
         targets = self.targets
-        if count and math.isfinite(metrics.get("eval_loss", math.nan)):
-            targets = metrics["eval_targets"]
+        loss = metrics.get("eval_loss")
+        if count and loss is not None and math.isfinite(loss):
+            targets = metrics.get("eval_targets")
             if ranked and targets != self.targets:
                 log.warning("the held-out documents have changed, so checkpoint.keep_best ranks anew from this step")
                 ranked = []
-            ranked.append((metrics["eval_loss"], metrics["step"]))
+            ranked.append((loss, metrics["step"]))
         ranked = sorted(ranked)[:count]
         return Best(tuple(step for _, step in ranked), tuple(loss for loss, _ in ranked), targets)

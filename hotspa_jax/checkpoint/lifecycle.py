@@ -65,7 +65,6 @@ class RunFolder:
         self.stored: Checkpoint | None = None  # the one to resume from
         self._checkpoints = Checkpoints(self._folder)
         self._log = MetricsLog(self._folder)
-        self._other_logs: list[MetricsLog] = []
         self._cache = compile_cache.cache_folder(config.compile_cache or self._folder / "compiled")
         self._lock: FolderLock | None = None
         self._saving: Save | None = None
@@ -131,7 +130,12 @@ class RunFolder:
                 peers.exchange()
             raise
 
-    def check_corpus(self, corpus: Corpus) -> None:
+    def check_corpus(self, corpus: Corpus | None) -> None:
+        """With None the caller passes documents to each step, and a later job may go on with the stored data."""
+        if corpus is None:
+            self._digest = self.stored.record.digest if self.stored else ""
+            self._data_rules = resume.data_rules(self.stored.record if self.stored else None)
+            return
         self._digest = corpus.digest
         self._data_rules = corpus.rules
         peers.require_same({"the digest of the data": corpus.digest})
@@ -161,11 +165,6 @@ class RunFolder:
         self._frozen_id = (self.stored and self.stored.record.frozen) or _shared_token()
         self._last_save_time = time.monotonic()
         return state
-
-    def step_log(self, name: str) -> MetricsLog:
-        """Another log, for process 0 to write, whose lines have a `step`. Ask for it before `restore` rewinds it."""
-        self._other_logs.append(MetricsLog(self._folder, name))
-        return self._other_logs[-1]
 
     def keep_arrays(self, name: str, values: Any, home: Any, hardware: Hardware) -> None:
         """Write a tree of arrays that no step changes, in place of any of that name. `home` describes them."""
@@ -291,7 +290,7 @@ class RunFolder:
         if self._held:
             if self._is_finished and not self._health.unhealthy_since:  # no later step will try the newest checkpoint
                 self._remove_extra()
-            self._close_logs()
+            self._close_log()
             self._unlock()
 
     def reacquire(self) -> None:
@@ -326,12 +325,6 @@ class RunFolder:
         step: int,
         after: Callable[[], None] = lambda: None,
     ) -> None:
-        logs = [self._log, *self._other_logs]
-
-        def sync_logs() -> None:  # so that even a power cut leaves no checkpoint ahead of them
-            for one in logs:
-                one.file.sync()
-
         structure: Any
         paths, structure = jax.tree.flatten_with_path(home)
         names = [arrays.name_of(keys) for keys, _ in paths]
@@ -341,9 +334,10 @@ class RunFolder:
         outlook = (
             f"; the run will resume from step {self._saved_step}" if self._saved_step else "; there is no earlier one"
         )
+        sync_log = self._log.file.sync  # so that even a power cut leaves no checkpoint ahead of it
         # It may wait for the disk, and a slow disk is no hang.
         with watchdog.paused("saving") if size > room else contextlib.nullcontext(), jax.set_mesh(None):
-            self._saving = Save(folders, values, hardware, room, self._lock, sync_logs, after, outlook)
+            self._saving = Save(folders, values, hardware, room, self._lock, sync_log, after, outlook)
         self._saving_step = step
 
     def _check_save(self, seconds: float) -> None:
@@ -369,13 +363,12 @@ class RunFolder:
             self._may_hold_extra = False
             self._checkpoints.remove_old(self.config.checkpoint.keep, spared=self._best_when_saved.steps)
 
-    def _close_logs(self) -> None:
+    def _close_log(self) -> None:
         self._stamp_at_release = None
         if not self._is_process_0:
             return
         try:
-            for one in self._log, *self._other_logs:
-                one.file.close()
+            self._log.file.close()
             self._stamp_at_release = self._log.file.stamp()
         except (OSError, RunError) as error:
             log.warning("%s may lack the steps since the last checkpoint: %s", self._log.path, error)
@@ -396,8 +389,6 @@ class RunFolder:
                     aside,
                 )
             self._log.rewind(self._saved_step, self.stored.record.metrics if self.stored else None)
-            for other in self._other_logs:
-                other.rewind(self._saved_step, None)
             write_tokenizer_copy(self.config)
             self._tidy_cache()
         except OSError as error:

@@ -20,7 +20,7 @@ STREAM = ("seed", "data.shuffle", "data.batch_documents", "data.batch_tokens")
 # The digest changes with these, so they are its likely causes.
 CORPUS = ("data.files", "data.text_key", "data.tokenizer", "data.overlong")
 # These change the results, but people change them on purpose.
-NOTED = ("optimizer", "precision", "reduce_between_hosts", "model.from_pretrained")
+NOTED = ("optimizer", "precision", "reduce_between_hosts", "model.from_pretrained", "objective", "compress")
 _FLOAT = re.compile(r"b?float\d+")
 
 
@@ -29,6 +29,9 @@ def check_settings(stored: Checkpoint, config: Mapping[str, Any], architecture: 
         raise _refusal(stored, "is of another model", change)
     for change in _changes(stored.record.config, config, "optimizer.name"):
         raise _refusal(stored, "is of another optimizer", change)
+    before = {"objective": {"name": "next_token"}, **stored.record.config}  # older versions had no other
+    for change in _changes(before, config, "objective.name"):
+        raise _refusal(stored, "was trained for another objective", change)
     for change in _changes(stored.record.config, config, *STREAM):
         raise _refusal(stored, "was trained on other batches of data", change)
 
@@ -40,7 +43,7 @@ def data_rules(stored: Record | None) -> int:
 
 def check_corpus(stored: Checkpoint, config: Mapping[str, Any], corpus: Corpus) -> None:
     digest = corpus.digest
-    if digest == stored.record.digest:
+    if stored.record.digest in (digest, ""):  # there is none while the caller passes each step's documents
         return
     causes = [f"the documents of data.files had the digest {stored.record.digest:.12} and now have {digest:.12}"]
     causes += list(_changes(stored.record.config, config, *CORPUS))[:1]
@@ -76,7 +79,7 @@ def check_arrays(stored: Checkpoint, arrays: Mapping[str, str], frozen: Set[str]
 
 
 def note_changes(stored: Checkpoint, config: Mapping[str, Any]) -> None:
-    before = {"reduce_between_hosts": "fp32", **stored.record.config}  # older versions had no such key
+    before = {"reduce_between_hosts": "fp32", "compress": None, **stored.record.config}  # older versions had neither
     for change in _changes(before, config, *NOTED):
         log.warning("resuming with the weights of step %d, though %s", stored.record.step, change)
 

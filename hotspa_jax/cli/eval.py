@@ -3,11 +3,10 @@
 import argparse
 import json
 import math
-from pathlib import Path
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run's output_dir; it may be training")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir; it may be training")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as eval.files=held-out.jsonl")
     parser.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 

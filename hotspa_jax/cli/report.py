@@ -2,24 +2,25 @@
 
 import argparse
 import sys
-from pathlib import Path
 
+from hotspa_jax import storage
 from hotspa_jax.console import BestEffort
 from hotspa_jax.errors import InputError
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run's output_dir")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN_DIR/report.html")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir")
+    parser.add_argument("--out", metavar="FILE", help="default: RUN_DIR/report.html")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    path = arguments.out or arguments.run_dir / "report.html"
+    folder = storage.locate(arguments.run_dir)
+    path = storage.locate(arguments.out) if arguments.out else folder / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out: {path} should end in .html")
     from hotspa_jax.tools.report.page import render
 
-    page = render(arguments.run_dir)
+    page = render(folder)
     try:
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,18 +17,21 @@ from hotspa_jax.data.encode import Encoder
 from hotspa_jax.data.old_cache import adopt
 from hotspa_jax.data.reading import Reading
 from hotspa_jax.data.sources import Source, read_records
-from hotspa_jax.data.store import FORMAT_VERSION, FolderStore, write_store
+from hotspa_jax.data.store import FORMAT_VERSION, METADATA, FolderStore, write_store
 from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Address, Lease, Location
+
+POLL_SECONDS = 0.25  # at another process's build
 
 
 def open_cached(
-    sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Path, console: Console, key: str
+    sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Location, console: Console, key: str
 ) -> FolderStore:
     folder = _folder(sources, tokenizer, reading, cache_dir)
     size = sum(source.size for source in sources)
 
-    def build(partial: Path) -> None:
+    def build(partial: Location) -> None:
         console.out(f"Tokenizing {filesize.decimal(size)} into {folder}", highlight=False)
         columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
         with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -37,14 +41,14 @@ def open_cached(
             write_store(partial, records, encoder, reading.vocab_size)
 
     try:
-        if not folder.exists():  # before the lock, so that a built cache may be read-only
+        if not _is_built(folder):  # before the lock, so that a built cache may be read-only
             old = old_folder(sources, tokenizer, reading, cache_dir)
             if reading.kind == "documents" and old.exists() and (store := adopt(old, sources, tokenizer, reading)):
                 return store
-            with _locked(folder, console):
-                if not folder.exists():
-                    with _appearing_whole(folder) as partial:
-                        build(partial)
+            if isinstance(folder, Address):
+                _build_in_bucket(folder, build, console)
+            else:
+                _build_on_disk(folder, build, console)
     except OSError as error:
         raise InputError(
             f"cannot write the token cache in {cache_dir}: {error.strerror or error}; "
@@ -53,12 +57,12 @@ def open_cached(
     return FolderStore(folder, sources)
 
 
-def old_folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Path) -> Path:
+def old_folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Location) -> Location:
     """Where the first release kept the tokens of these files."""
     return _named(cache_dir, _inputs(sources, tokenizer.first_fingerprint, reading))
 
 
-def _folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Path) -> Path:
+def _folder(sources: list[Source], tokenizer: TokenizerFiles, reading: Reading, cache_dir: Location) -> Location:
     kind = [] if reading.kind == "documents" else [reading.kind]  # so that caches of documents keep their names
     return _named(cache_dir, [*_inputs(sources, tokenizer.fingerprint, reading), reading.rules, *kind])
 
@@ -68,8 +72,37 @@ def _inputs(sources: list[Source], fingerprint: object, reading: Reading) -> lis
     return [FORMAT_VERSION, files, fingerprint, reading.text_key, reading.vocab_size]
 
 
-def _named(cache_dir: Path, inputs: list[object]) -> Path:
+def _named(cache_dir: Location, inputs: list[object]) -> Location:
     return cache_dir.resolve() / f"tokens-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]}"
+
+
+def _is_built(folder: Location) -> bool:
+    return (folder / METADATA).exists() if isinstance(folder, Address) else folder.exists()
+
+
+def _build_on_disk(folder: Path, build: Callable[[Location], None], console: Console) -> None:
+    with _locked(folder, console):
+        if not _is_built(folder):
+            with _appearing_whole(folder) as partial:
+                build(partial)
+
+
+def _build_in_bucket(folder: Address, build: Callable[[Location], None], console: Console) -> None:
+    """Where it will lie, since it counts only once its metadata is written."""
+    is_waiting = False
+    while not (lease := Lease.take(folder.with_suffix(".lock"), guarded=folder)):
+        if _is_built(folder):
+            return
+        if not is_waiting:
+            console.out(f"Waiting for another process to tokenize into {folder}", highlight=False)
+        is_waiting = True
+        time.sleep(POLL_SECONDS)
+    try:
+        if not _is_built(folder):
+            storage.remove_folder(folder)  # what a killed build left
+            build(folder)
+    finally:
+        lease.release()
 
 
 @contextmanager
@@ -81,7 +114,7 @@ def _locked(folder: Path, console: Console) -> Iterator[None]:
         held = lock.acquire(blocking=False)
     except Timeout:
         console.out(f"Waiting for another process to tokenize into {folder}", highlight=False)
-        held = lock.acquire(poll_interval=0.25)
+        held = lock.acquire(poll_interval=POLL_SECONDS)
     with held:
         yield
 

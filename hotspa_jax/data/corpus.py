@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from hotspa_jax.data.store import MemoryStore, Store
 from hotspa_jax.data.token_ids import Tokens
 from hotspa_jax.data.tokenizer import KEPT, TokenizerFiles, tokenizer_name
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 _BLOCK = 2**20  # records at a time
@@ -231,7 +231,7 @@ def whole_documents(
     return Corpus.of_tokens(map(Tokens, given.read(np.arange(given.examples))), vocab_size, config.max_len)
 
 
-def cache_dir_of(config: Config) -> Path:
+def cache_dir_of(config: Config) -> Location:
     return config.data.cache_dir or config.output_dir / "tokens"
 
 
@@ -240,13 +240,14 @@ def written_by(config: Config) -> list[Written]:
     folder = config.output_dir
     programs = r"[^/]+-(cache|atime)|xla_gpu_[^/]+|checked|\.lockfile"
     return [
-        (folder, r"run\.json|plan\.(json|partial)|metrics\.jsonl(\.\d+)?|report\.html"),
+        (folder, r"run\.json|plan\.(json|partial)|metrics\.jsonl(\.\d+|\.parts)?|report\.html"),
+        (folder / "lease", r"\d+|clock"),
         (folder / "tensorboard", r"events\.out\.tfevents\.[^/]+"),
         (folder, r"reference(\.[^/]+)?"),
         (folder / "samples", r"step-\d[^/]*"),
         (folder / "wandb", r"[^/]+"),
         (folder / KEPT, r"[^/]+"),
-        (folder / "checkpoints", r"step-\d[^/]*"),
+        (folder / "checkpoints", r"step-\d[^/]*|(frozen|reference)(\.partial)?"),
         (folder / "profile", r"step-\d+"),
         (folder / "tokens", CACHE_ENTRIES),  # the default places too, which an earlier job may have used
         (folder / "compiled", programs),
@@ -260,7 +261,7 @@ def open_corpus(
     tokenizer: str | TokenizerFiles,
     vocab_size: int,
     max_len: int,
-    cache_dir: Path,
+    cache_dir: Location,
     console: Console,
     documents: Iterable[Any] | None = None,
     written: Iterable[Written] = (),

@@ -25,8 +25,10 @@ class Index:
         self._splits = overlong == "split"
         if store.folder is None:
             self.entries = np.concatenate(list(self._blocks()))
-        else:
+        elif isinstance(store.folder, Path):
             self.entries = self._mapped(store.folder / f"index-{overlong}-{max_len}")
+        else:  # a file in a bucket cannot be mapped
+            self.entries = self._temporary("")
 
     def _mapped(self, path: Path) -> np.ndarray:
         """The file is checked against the store, whose columns have checksums, and written where it differs."""
@@ -43,11 +45,14 @@ class Index:
                 finally:
                     partial.unlink(missing_ok=True)
             return entries
+        return self._temporary(f"{path.parent} or in ")  # the cache is read-only
+
+    def _temporary(self, tried: str) -> np.ndarray:
         try:
-            with tempfile.TemporaryFile() as unnamed:  # the cache is read-only
+            with tempfile.TemporaryFile() as unnamed:
                 return self._write(unnamed)
         except OSError as error:
-            places = f"{path.parent} or in a temporary folder (TMPDIR)"
+            places = f"{tried}a temporary folder (TMPDIR)"
             raise InputError(f"cannot write the index of the documents in {places}: {error.strerror}") from None
 
     def _stored(self, path: Path) -> np.ndarray | None:

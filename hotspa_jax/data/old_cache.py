@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from hotspa_jax.data.sources import Source, read_records
 from hotspa_jax.data.store import FolderStore, seal
 from hotspa_jax.data.tokenizer import TokenizerFiles
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Location
 
 _RECORDS = 2**10  # hashed at a time
 
 
-def adopt(folder: Path, sources: list[Source], tokenizer: TokenizerFiles, reading: Reading) -> FolderStore | None:
+def adopt(folder: Location, sources: list[Source], tokenizer: TokenizerFiles, reading: Reading) -> FolderStore | None:
     """None where the corpus has to be built anew. The records are read once more to tell, but not tokenized."""
     if tokenizer.fingerprint != tokenizer.first_fingerprint and not tokenizer.is_as_written:
         return None  # the folder's name does not cover the file that adds tokens
@@ -25,7 +25,7 @@ def adopt(folder: Path, sources: list[Source], tokenizer: TokenizerFiles, readin
         return FolderStore(folder, sources)  # it has been taken over already
     traps = Traps()
     empty = 0
-    can_build = os.access(folder.parent, os.W_OK)
+    can_build = os.access(str(folder.parent), os.W_OK)
     try:
         store = FolderStore(folder, sources, sealed=False)
         for content, _, _ in read_records(sources, Reading(reading.text_key, reading.vocab_size, FIRST_RULES), traps):
@@ -44,7 +44,7 @@ def adopt(folder: Path, sources: list[Source], tokenizer: TokenizerFiles, readin
     return store
 
 
-def old_digest(folder: Path, sources: list[Source]) -> str | None:
+def old_digest(folder: Location, sources: list[Source]) -> str | None:
     """Of the tokens that the first release made of these very files, if its cache is still there."""
     with contextlib.suppress(InputError):
         return FolderStore(folder, sources, sealed=False).digest

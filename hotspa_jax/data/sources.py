@@ -5,7 +5,6 @@ import io
 import itertools
 import os
 import re
-import stat
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
+from hotspa_jax import storage
 from hotspa_jax.config.data import Weighted, path_of
 from hotspa_jax.data.fields import BadPart, BadRecord, InPlace
 from hotspa_jax.data.formats import COMPRESSED, READERS, REFUSED, Reader, read_rows, suffix_of
@@ -23,6 +23,7 @@ from hotspa_jax.data.reading import FIRST_RULES, RULES, Reading, Trap, Traps
 from hotspa_jax.data.records import Record
 from hotspa_jax.data.splits import Splits, card_splits, named_splits, pick_split, saved_splits, split_of
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Address, Location
 
 STDLIB = "python:stdlib"
 # Tests, generated tables, and packages that some distributions leave out.
@@ -33,29 +34,28 @@ _NOT_IN_STDLIB = {
 _KNOWN = f"the suffixes that are read are {', '.join(READERS)}, which .gz or .zst may follow"
 CACHE_ENTRIES = r"tokens-[0-9a-f]{24}(\.lock|\.partial)?"
 
-Written = tuple[Path, str]  # a folder, and a regular expression for the names in it that are a run's own
+Written = tuple[Location, str]  # a folder, and a regular expression for the names in it that are a run's own
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    path: Location
     reader: Reader
     size: int
-    changed: tuple[int, ...]  # mtime, and ctime too, since `cp -p` and rsync carry mtime over; then those of its index
+    changed: tuple[int | str, ...]  # its version, and then its index's
     entry: int = field(default=0, compare=False)  # which of `files` names it
 
     @classmethod
-    def at(cls, path: Path, reader: Reader) -> "Source":
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+    def at(cls, path: Location, reader: Reader) -> "Source":
+        size = path.stat().st_size
+        if not path.is_file():
             raise InputError(f"{path} is not a regular file; save its content to one")
-        changed: tuple[int, ...] = (status.st_mtime_ns, status.st_ctime_ns)
+        changed = storage.version_of(path)
         if reader is read_megatron:
             if not index_of(path).is_file():
                 raise InputError(f"{path}: a .bin is read as Megatron's, but {index_of(path).name} is not beside it")
-            index = index_of(path).stat()
-            changed += (index.st_mtime_ns, index.st_ctime_ns)
-        return cls(path, reader, status.st_size, changed)
+            changed += storage.version_of(index_of(path))
+        return cls(path.parent / path.name, reader, size, changed)  # a new address forgets its listing
 
     def place(self, line: int) -> str:
         return f"{self.path}, {'line' if line > 0 else 'record'} {abs(line)}" if line else str(self.path)
@@ -65,14 +65,14 @@ class Source:
 class Skipped:
     """What lies in the folders of `files` and is not read."""
 
-    unknown: list[Path] = field(default_factory=list)  # hidden, or of no known format
-    unused: list[Path] = field(default_factory=list)  # a dataset's descriptions and other splits
+    unknown: list[Location] = field(default_factory=list)  # hidden, or of no known format
+    unused: list[Location] = field(default_factory=list)  # a dataset's descriptions and other splits
     warnings: list[str] = field(default_factory=list)
 
 
 def find_sources(
     entries: Iterable[str | Weighted],
-    cache_dir: Path,
+    cache_dir: Location,
     written: Iterable[Written] = (),
     key: str = "data.files",
     rules: int = RULES,
@@ -135,12 +135,12 @@ class _Finder:
         self._own = own
         self._held_out = held_out
         self._rules = rules
-        self._visited: set[Path] = set()
+        self._visited: set[Location] = set()
         self.skipped = Skipped()
 
     def expand(self, entry: str) -> list[Source]:
         self._visited.clear()
-        paths: list[Path] = []
+        paths: list[Location] = []
         matches = _matches(entry)
         for match in matches:
             if match.is_dir():
@@ -150,11 +150,11 @@ class _Finder:
         if not paths:
             raise InputError(f"{entry} holds no file that can be read; {_KNOWN}")
         if len(matches) > 1:
-            folder = Path(os.path.commonpath([*matches, *paths]))
+            folder = _common_folder([*matches, *paths])
             self._warn_of_splits(folder, paths, entry, "name the folder, or narrow the pattern")
         return [_source(path) for path in dict.fromkeys(paths)]  # `**` matches a folder and its files too
 
-    def _folder(self, folder: Path) -> list[Path]:
+    def _folder(self, folder: Location) -> list[Location]:
         if splits := self._listed_splits(folder):
             return self._pick(folder, splits, [])
         paths = list(self._walk(folder))
@@ -163,7 +163,7 @@ class _Finder:
             return paths
         return self._pick(folder, named_splits(folder, paths), paths)
 
-    def _walk(self, folder: Path) -> Iterator[Path]:
+    def _walk(self, folder: Location) -> Iterator[Location]:
         if (real := folder.resolve()) in self._visited:  # links may form a loop
             return
         self._visited.add(real)
@@ -180,10 +180,10 @@ class _Finder:
             elif not (path.suffix == ".idx" and path.with_suffix(".bin").exists()):
                 self.skipped.unknown.append(path)
 
-    def _listed_splits(self, folder: Path) -> Splits | None:
+    def _listed_splits(self, folder: Location) -> Splits | None:
         return saved_splits(folder) or (None if self._rules == FIRST_RULES else card_splits(folder))
 
-    def _pick(self, folder: Path, splits: Splits, paths: list[Path]) -> list[Path]:
+    def _pick(self, folder: Location, splits: Splits, paths: list[Location]) -> list[Location]:
         """One split's files. The other splits', and the rest of `paths`, are noted as unused."""
         name = pick_split(folder, splits, self._held_out)
         picked = set(splits[name])
@@ -193,7 +193,7 @@ class _Finder:
             self.skipped.warnings.append(f"{folder} has only the split {name}, so that is trained on")
         return splits[name]
 
-    def _warn_of_splits(self, folder: Path, paths: list[Path], entry: str, advice: str) -> None:
+    def _warn_of_splits(self, folder: Location, paths: list[Location], entry: str, advice: str) -> None:
         """Where files are read that a dataset's layout would leave out."""
         splits = named_splits(folder, paths)
         training = [files for name, files in splits.items() if split_of(name) == "train"]
@@ -206,15 +206,17 @@ class _Finder:
             )
 
 
-def _matches(entry: str) -> list[Path]:
+def _matches(entry: str) -> list[Location]:
     if not entry or "\0" in entry:
         raise InputError(f"{entry!r} is not a path")
+    if isinstance(address := storage.locate(entry), Address):
+        return _matches_in_store(address)
     pattern = os.path.expanduser(entry)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     # First as it stands, because a real name may hold brackets. Megatron names its pair of files by their prefix.
     for literal in (pattern, f"{pattern}.bin"):
         if os.path.lexists(literal):
             return [Path(literal)]
-    matches = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    matches: list[Location] = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if not matches:
         problem = "does not exist" if glob.escape(pattern) == pattern else "matches no file"
         hint = "" if Path(pattern).is_absolute() else f" (relative paths start at {Path.cwd()})"
@@ -222,11 +224,29 @@ def _matches(entry: str) -> list[Path]:
     return matches
 
 
-def _real(path: Path) -> str:
-    return os.path.realpath(path)  # Path.resolve raises on a loop of links
+def _matches_in_store(address: Address) -> list[Location]:
+    for literal in (address, address.with_name(f"{address.name}.bin")):
+        if literal.exists():
+            return [literal]
+    bucket, _, pattern = str(address.key).partition("/")
+    if glob.escape(pattern) == pattern:
+        raise InputError(f"{address} does not exist")
+    if not (matches := storage.matches(storage.locate(f"{address.scheme}://{bucket}"), pattern)):
+        raise InputError(f"{address} matches no file")
+    return matches
 
 
-def _source(path: Path) -> Source:
+def _common_folder(paths: list[Location]) -> Location:
+    scheme, separator, _ = str(paths[0]).partition("://")
+    prefix = scheme + separator if isinstance(paths[0], Address) else ""
+    return storage.locate(prefix + os.path.commonpath([str(path).removeprefix(prefix) for path in paths]))
+
+
+def _real(path: Location) -> str:
+    return str(path) if isinstance(path, Address) else os.path.realpath(path)  # Path.resolve raises on a loop of links
+
+
+def _source(path: Location) -> Source:
     suffix = suffix_of(path)
     if suffix not in READERS:
         problem = REFUSED.get(suffix, f"its name does not tell its format; {_KNOWN}")

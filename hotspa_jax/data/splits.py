@@ -1,6 +1,5 @@
 """Picks the files of one split from a dataset's folder, as `datasets` saves it or as the hub lays it out."""
 
-import glob
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from hotspa_jax import storage
 from hotspa_jax.data.formats import READERS, suffix_of
 from hotspa_jax.data.formats.text import read_text
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Location
 
 # The words by which `datasets` tells a file's split from its path.
 _WORDS = {
@@ -22,10 +22,10 @@ _MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")  # as `push_to_hub` names a split's files, in data/
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
 
-Splits = dict[str, list[Path]]
+Splits = dict[str, list[Location]]
 
 
-def saved_splits(folder: Path) -> Splits | None:
+def saved_splits(folder: Location) -> Splits | None:
     """The files of a folder that `save_to_disk` wrote. Others, such as the caches of `map`, may lie beside them."""
     if (folder / "dataset_dict.json").is_file():
         names = storage.read_json(folder / "dataset_dict.json").get("splits")
@@ -36,7 +36,7 @@ def saved_splits(folder: Path) -> Splits | None:
     return None
 
 
-def card_splits(folder: Path) -> Splits | None:
+def card_splits(folder: Location) -> Splits | None:
     """The files that the dataset card, README.md, lists for its default subset."""
     subsets = _card(folder).get("configs")
     if not isinstance(subsets, list) or not subsets or not all(isinstance(subset, dict) for subset in subsets):
@@ -60,7 +60,7 @@ def card_splits(folder: Path) -> Splits | None:
     return splits
 
 
-def named_splits(folder: Path, paths: list[Path]) -> Splits:
+def named_splits(folder: Location, paths: list[Location]) -> Splits:
     """The files under a folder by the split that their names tell, without those that describe the dataset.
 
     A folder of prose is no dataset, unless most names tell a split: its testing.md is a document like the rest.
@@ -72,7 +72,7 @@ def named_splits(folder: Path, paths: list[Path]) -> Splits:
     return _by_name(folder, paths, has_card=(folder / "README.md").is_file())
 
 
-def pick_split(folder: Path, splits: Splits, held_out: bool) -> str:
+def pick_split(folder: Location, splits: Splits, held_out: bool) -> str:
     """The training split, or else validation, or else test. A dataset's only split serves for either."""
     if len(splits) == 1:
         return next(iter(splits))
@@ -98,8 +98,8 @@ def split_of(name: str) -> str | None:
     return None
 
 
-def _by_name(folder: Path, paths: list[Path], has_card: bool) -> Splits:
-    names = {path: split_of(str(path.relative_to(folder))) for path in paths if not _describes(path)}
+def _by_name(folder: Location, paths: list[Location], has_card: bool) -> Splits:
+    names = {path: split_of(storage.path_in(folder, path)) for path in paths if not _describes(path)}
     records = [path for path in names if not _is_prose(path)]
     if not records and not _mostly_named(names):
         return {"": [path for path in paths if path.name != "README.md" or not _front_matter(path.parent)]}
@@ -116,11 +116,11 @@ def _by_name(folder: Path, paths: list[Path], has_card: bool) -> Splits:
     return splits
 
 
-def _mostly_named(names: dict[Path, str | None]) -> bool:
+def _mostly_named(names: dict[Location, str | None]) -> bool:
     return sum(split is not None for split in names.values()) > len(names) / 2
 
 
-def _by_shard_name(paths: list[Path]) -> Splits | None:
+def _by_shard_name(paths: list[Location]) -> Splits | None:
     """Shards spell out their split, which may have any name, such as `unsupervised` or `train_sft`."""
     splits: Splits = {}
     for path in paths:
@@ -131,36 +131,35 @@ def _by_shard_name(paths: list[Path]) -> Splits | None:
     return splits if len({path.parent for path in paths}) == 1 else None
 
 
-def _is_prose(path: Path) -> bool:
+def _is_prose(path: Location) -> bool:
     return READERS.get(suffix_of(path)) is read_text
 
 
-def _describes(path: Path) -> bool:
+def _describes(path: Location) -> bool:
     if _is_prose(path):
         return re.split(r"[-._]", path.name.lower())[0] in _DESCRIPTIONS
     return path.name in _METADATA or bool(_MAP_CACHE.fullmatch(path.name))
 
 
-def _saved_files(folder: Path) -> list[Path]:
+def _saved_files(folder: Location) -> list[Location]:
     files = storage.read_json(folder / "state.json").get("_data_files")
     if not isinstance(files, list) or not all(isinstance(file, dict) and "filename" in file for file in files):
         raise InputError(f"{folder / 'state.json'} lists no '_data_files', as `save_to_disk` would")
     return [folder / str(file["filename"]) for file in files]
 
 
-def _matches(base: Path, pattern: str) -> list[Path]:
-    paths = [base / name for name in sorted(glob.glob(pattern, root_dir=base, recursive=True))]  # noqa: PTH207
-    return [path for path in paths if not path.is_dir() and not _describes(path)]
+def _matches(base: Location, pattern: str) -> list[Location]:
+    return [path for path in storage.matches(base, pattern) if not path.is_dir() and not _describes(path)]
 
 
-def _front_matter(folder: Path) -> str:
+def _front_matter(folder: Location) -> str:
     """The YAML at the top of a folder's README.md, which makes that a dataset card."""
     path = folder / "README.md"
     found = path.is_file() and _FRONT_MATTER.match(path.read_text("utf-8-sig", "replace"))
     return found[1] if found else ""
 
 
-def _card(folder: Path) -> dict[str, Any]:
+def _card(folder: Location) -> dict[str, Any]:
     from ruamel.yaml import YAML, YAMLError
 
     text = _front_matter(folder)

@@ -1,12 +1,10 @@
 """Holds tokenized documents: in TensorStore arrays in a folder, or in memory."""
 
 import json
-import re
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,14 +16,16 @@ from hotspa_jax.data.reading import Found
 from hotspa_jax.data.records import Record
 from hotspa_jax.data.sources import Source
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import Location
 
 FORMAT_VERSION = 2
+METADATA = "metadata.json"  # written last
 _SHARD = 2**22  # tokens in a file, so that a large corpus is not millions of files
 _CHUNK = 2**12  # values under one checksum: the least that a read fetches
 
 
 class Store(Protocol):
-    folder: Path | None
+    folder: Location | None
     digest: str
     empty: int
     traps: Found
@@ -43,7 +43,7 @@ class Store(Protocol):
 
 
 class MemoryStore:
-    folder: Path | None = None
+    folder: Location | None = None
     sources = 1
 
     def __init__(self, records: Iterable[Record], encoder: Encoder) -> None:
@@ -66,11 +66,11 @@ class MemoryStore:
 class FolderStore:
     """A folder of the cache. Only those of the first release are not `sealed` with checksums of their JSON files."""
 
-    def __init__(self, folder: Path, sources: Sequence[Source], sealed: bool = True) -> None:
-        self.folder: Path | None = folder
+    def __init__(self, folder: Location, sources: Sequence[Source], sealed: bool = True) -> None:
+        self.folder: Location | None = folder
         self.sources = len(sources)
         with self._reading():
-            metadata = storage.read_json(folder / "metadata.json")
+            metadata = storage.read_json(folder / METADATA)
             checksum = metadata.pop("checksum", None)
             version = int(metadata["format_version"])
         if version > FORMAT_VERSION and checksum is None:
@@ -95,9 +95,8 @@ class FolderStore:
         outside = self._in_place.holds(starts)
         shifts = self._in_place.before(starts[~outside])
         copied = iter(self._ranges("tokens", starts[~outside] - shifts, stops[~outside] - shifts))
-        ranges = zip(outside, starts.tolist(), stops.tolist(), strict=True)
-        documents = (self._in_place.read(start, stop) if there else next(copied) for there, start, stop in ranges)
-        return [tokens.astype(np.int32) for tokens in documents]
+        in_place = iter(self._in_place.read(starts[outside], stops[outside]))
+        return [next(in_place if there else copied).astype(np.int32) for there in outside]
 
     def trained(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
         return self._ranges("trained", starts, stops)
@@ -116,13 +115,14 @@ class FolderStore:
         try:
             yield
         except (ValueError, LookupError, TypeError, OSError) as error:
+            storage.raise_if_store_failed(self.folder, error)
             raise InputError(
                 f"the token cache {self.folder} is damaged or unreadable; delete it, and the next run "
-                f"builds it again ({_cause(error)})"
+                f"builds it again ({storage.tensor_error(error)})"
             ) from None
 
 
-def write_store(folder: Path, records: Iterable[Record], encoder: Encoder, vocab_size: int) -> None:
+def write_store(folder: Location, records: Iterable[Record], encoder: Encoder, vocab_size: int) -> None:
     """Fill `folder` for `FolderStore`. A failure to write is an `OSError`."""
     dtypes = {"tokens": "uint16" if vocab_size <= 2**16 else "uint32", "trained": "bool"}
     columns = [_ColumnWriter(folder / name, dtypes.get(name, "int64")) for name in Block._fields]
@@ -142,7 +142,7 @@ def write_store(folder: Path, records: Iterable[Record], encoder: Encoder, vocab
     seal(folder, str(encoder.digest), encoder.empty, encoder.traps.found, list(spans.values()))
 
 
-def seal(folder: Path, digest: str, empty: int, traps: Found, in_place: list[Span]) -> None:
+def seal(folder: Location, digest: str, empty: int, traps: Found, in_place: list[Span]) -> None:
     """Write metadata.json, with checksums of itself and of the arrays' descriptions. The arrays carry their own."""
     metadata = {
         "format_version": FORMAT_VERSION,
@@ -152,16 +152,20 @@ def seal(folder: Path, digest: str, empty: int, traps: Found, in_place: list[Spa
         "in_place": in_place,
         "descriptions": {name: _description_checksum(folder, name) for name in Block._fields},
     }
+    text = json.dumps(metadata | {"checksum": _checksum(metadata)})
+    if isinstance(folder, storage.Address):
+        (folder / METADATA).write_text(text)
+        return
     partial = folder / f"metadata.{uuid.uuid4().hex}.partial"  # several hosts may take over an old folder at once
     try:
-        partial.write_text(json.dumps(metadata | {"checksum": _checksum(metadata)}))
+        partial.write_text(text)
         storage.flush(partial)  # as TensorStore does, so that a power cut cannot leave a hollow cache
-        partial.replace(folder / "metadata.json")
+        partial.replace(folder / METADATA)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _check_seal(folder: Path, metadata: dict[str, Any], checksum: Any) -> None:
+def _check_seal(folder: Location, metadata: dict[str, Any], checksum: Any) -> None:
     if checksum != _checksum(metadata):
         raise ValueError("metadata.json does not match its checksum")
     for name in Block._fields:
@@ -173,7 +177,7 @@ def _checksum(metadata: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(metadata).encode())
 
 
-def _description_checksum(folder: Path, name: str) -> int:
+def _description_checksum(folder: Location, name: str) -> int:
     return zlib.crc32((folder / name / "zarr.json").read_bytes())
 
 
@@ -193,7 +197,7 @@ def _aligned(blocks: Iterable[Block]) -> Iterator[Block]:
 class _ColumnWriter:
     """Appends to an array of unknown length, a whole shard at a time, so that each file is written once."""
 
-    def __init__(self, path: Path, dtype: str) -> None:
+    def __init__(self, path: Location, dtype: str) -> None:
         size = _SHARD // 8 if dtype == "int64" else _SHARD
         checked = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
         packed = [checked[0], {"name": "zstd"}, checked[1]] if dtype == "bool" else checked
@@ -204,7 +208,8 @@ class _ColumnWriter:
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [size]}},
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
-        with _writing():
+        self._path = path
+        with _writing(path):
             self._array = _open(path, {"metadata": metadata}, create=True)
         self._shard = np.empty(size, dtype)
         self._filled = 0
@@ -221,33 +226,29 @@ class _ColumnWriter:
     def finish(self) -> None:
         """Write what is held."""
         (start,) = self._array.shape
-        with _writing():
+        with _writing(self._path):
             self._array = self._array.resize(exclusive_max=[start + self._filled]).result()
             self._array[start:].write(self._shard[: self._filled]).result()
         self._filled = 0
 
 
-def _open(path: Path, extra: dict[str, Any] | None = None, **mode: Any) -> Any:
+def _open(path: Location, extra: dict[str, Any] | None = None, **mode: Any) -> Any:
     import tensorstore as ts
 
     spec = {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": str(path)},
+        "kvstore": storage.kvstore(path),
         # By default a chunk of zeros is not written, and a lost chunk reads as zeros.
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,
     }
-    return ts.open(spec | (extra or {}), **mode).result()
+    return ts.open(spec | (extra or {}), context=storage.tensor_context(), **mode).result()
 
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def _writing(path: Location) -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # TensorStore's one kind of error
-        raise OSError(_cause(error)) from None
-
-
-def _cause(error: Exception) -> str:
-    """A TensorStore message without the specs and source locations that trail it."""
-    return re.sub(r" \[[\w .]+='.*", "", str(error), flags=re.DOTALL)
+        storage.raise_if_store_failed(path, error)
+        raise OSError(storage.tensor_error(error)) from None

@@ -17,9 +17,11 @@ from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError
 from hotspa_jax.monitor.metrics import Metrics
+from hotspa_jax.storage.appended import PART_BYTES
 
 log = logging.getLogger("hotspa_jax")
 WANDB_SECONDS = 60  # the longest wait for its server, at the start and at the end
+EVENT_FILE_BYTES = PART_BYTES // 2  # in a bucket; TensorBoard would not find a file's later parts
 SECTIONS = {
     **dict.fromkeys(("seconds", "tokens_per_second", "mfu", "padding", "compiles"), "speed"),
     **dict.fromkeys(("reduce_seconds", "update_seconds", "state_bytes", "peak_memory_bytes"), "speed"),
@@ -96,17 +98,25 @@ class TensorBoard:
     def __init__(self, config: Config, step: int) -> None:
         from tensorboardX.proto.event_pb2 import SessionLog
 
+        self._folder = config.output_dir / "tensorboard"
+        self._folder.mkdir(exist_ok=True)
+        self._begin_file()
         # Readers take the files in the order of their names, and drop what earlier ones hold from a START's step on.
-        self._path = config.output_dir / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
-        self._path.parent.mkdir(exist_ok=True)
-        self._append(file_version="brain.Event:2")
         self._append(step=step, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        if isinstance(self._folder, storage.Address) and self._size > EVENT_FILE_BYTES:
+            self._file.close()
+            self._begin_file()
         self._append(step=step, summary={"value": [{"tag": name, "simple_value": x} for name, x in values.items()]})
 
     def close(self) -> None:
-        pass
+        self._file.close()
+
+    def _begin_file(self) -> None:
+        self._file = storage.appended_file(self._folder / f"events.out.tfevents.{time.time_ns()}")
+        self._size = 0
+        self._append(file_version="brain.Event:2")
 
     def _append(self, **fields: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
@@ -114,8 +124,9 @@ class TensorBoard:
 
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         parts = struct.pack("<Q", len(event)), event
-        with self._path.open("ab") as file:
-            file.write(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+        record = b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+        self._file.append(record)
+        self._size += len(record)
 
 
 class WandB:
@@ -125,6 +136,7 @@ class WandB:
         import wandb
 
         self._path = config.output_dir / "wandb" / "sent.json"
+        self._is_in_bucket = isinstance(self._path, storage.Address)
         self._path.parent.mkdir(exist_ok=True)
         sent: dict[str, Any] = {"id": secrets.token_hex(8), "step": 0}
         if step > 1 and self._path.exists():
@@ -134,7 +146,7 @@ class WandB:
             project=config.watch.wandb_project,
             id=sent["id"],
             name=os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
-            dir=config.output_dir,
+            dir=None if self._is_in_bucket else str(config.output_dir),
             config=config.model_dump(mode="json"),
             resume="allow",
             allow_val_change=True,
@@ -143,11 +155,19 @@ class WandB:
         )
         # The server knows best what reached it, but an offline run has none to ask.
         self._sent = self._run.step - 1 if self._run.resumed else sent["step"]
+        self._is_noted = False
 
     def write(self, step: int, values: dict[str, float]) -> None:
         if step > self._sent:
             self._run.log(values, step=step, commit=True)
-            storage.replace_file(self._path, json.dumps({"id": self._run.id, "step": step}))
+            if not (self._is_in_bucket and self._is_noted):  # a request would hold up each step
+                self._note(step)
+            self._sent = step
 
     def close(self) -> None:
         self._run.finish(exit_code=int(sys.exception() is not None))
+        self._note(self._sent)
+
+    def _note(self, step: int) -> None:
+        storage.replace_file(self._path, json.dumps({"id": self._run.id, "step": step}))
+        self._is_noted = True

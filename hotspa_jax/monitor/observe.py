@@ -5,11 +5,11 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import jax
 import numpy as np
 
+from hotspa_jax import storage
 from hotspa_jax.config import Config
 from hotspa_jax.dispatch.assignment import Dispatch
 from hotspa_jax.distributed import peers
@@ -49,9 +49,8 @@ class Profiler(Observer):
         if self._dumps_memory:
             jax.block_until_ready(buffers)
             name = f"memory-bucket-{bucket.max_len}-process-{jax.process_index()}.prof"
-            with _writing_to(self.folder):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                jax.profiler.save_device_memory_profile(self.folder / name)
+            with _writing_to(self.folder), storage.filling(self.folder) as folder:
+                jax.profiler.save_device_memory_profile(folder / name)
 
     def lap(self, bucket: Bucket | None = None) -> None:
         now = time.perf_counter()
@@ -101,7 +100,7 @@ def profiled(config: Config, step: int) -> Iterator[Profiler]:
     trace = contextlib.ExitStack()
     if profiler.traces:
         with _writing_to(profiler.folder):
-            trace.enter_context(jax.profiler.trace(profiler.folder))
+            trace.enter_context(jax.profiler.trace(trace.enter_context(storage.filling(profiler.folder))))
     try:
         yield profiler
         profiler.lap()
@@ -111,7 +110,7 @@ def profiled(config: Config, step: int) -> Iterator[Profiler]:
 
 
 @contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
+def _writing_to(folder: storage.Location) -> Iterator[None]:
     """A profile that cannot be written does not cost the run its step."""
     try:
         yield

@@ -28,7 +28,7 @@ class Status(NamedTuple):
     version: str  # changes with the content
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Address:
     """Such as s3://bucket/runs/mine. A folder exists while there is a file under it."""
 
@@ -70,6 +70,10 @@ class Address:
 
     def resolve(self) -> "Address":
         return self
+
+    def __lt__(self, other: Any) -> bool:
+        """In the order of paths on a disk, so that the same files make the same corpus."""
+        return self.key.parts < other.key.parts
 
     def exists(self) -> bool:
         return self._kind() is not None

@@ -129,7 +129,19 @@ def remove_folder(folder: Location) -> None:
 def files_under(folder: Location) -> dict[str, Location]:
     """The files at any depth, by their paths in the folder."""
     files = folder.files() if isinstance(folder, Address) else filter(Path.is_file, folder.rglob("*"))
-    return {str(file.relative_to(folder)): file for file in files}  # type: ignore[arg-type]
+    return {path_in(folder, file): file for file in files}
+
+
+def path_in(folder: Location, file: Location) -> str:
+    return str(file.relative_to(folder))  # type: ignore[arg-type]
+
+
+def read_range(file: Location, start: int, stop: int) -> bytes:
+    if isinstance(file, Address):
+        return file.read_range(start, stop)
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return opened.read(stop - start)
 
 
 def matches(folder: Location, pattern: str) -> list[Location]:

@@ -27,11 +27,12 @@ from hotspa_jax.step.compiled import CompiledStep
 from hotspa_jax.step.hardware import Hardware, start_backend
 from hotspa_jax.step.kernel import kernel_of_job
 from hotspa_jax.step.spec import DTYPES, StepSpec
+from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 
 
-def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
+def evaluate_run(folder: str | Location, overrides: Iterable[str]) -> dict[str, Any]:
     """The score of a run's newest checkpoint. Nothing is locked or written in its folder, so it may be training."""
     start_backend(None)  # to join the job; only the checkpoint can say which devices it takes
     run = StoredRun(folder)
@@ -64,7 +65,7 @@ def evaluate_run(folder: Path, overrides: Iterable[str]) -> dict[str, Any]:
             weights = run.weights(step.spec.home_tensors)
         step.compile(training=False, evaluation=True)
         completer = Completer(config, step.spec, TokenizerFiles(tokenizer_name(config)))
-        reference = Reference(lambda *a: run.kept_arrays(*a))
+        reference = Reference(run.kept_arrays)
         policy = Policy(config, step, completer, reference, weights, run.step, run.checkpoint.record.steps)
         with watchdog.watching(run.step, "evaluating", config.watch.timeout_on(hardware.platform)):
             return {"step": run.step, **held_out.score(policy), "data": held_out.corpus.summary}

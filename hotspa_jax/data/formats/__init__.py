@@ -14,6 +14,7 @@ from hotspa_jax.data.formats.megatron import read_megatron
 from hotspa_jax.data.formats.parquet import read_parquet
 from hotspa_jax.data.formats.text import read_text
 from hotspa_jax.data.reading import Reading
+from hotspa_jax.storage import Location
 
 Reader = Callable[[io.BufferedReader, Reading], Rows]
 
@@ -41,12 +42,12 @@ REFUSED: dict[str, str] = {
 }
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: Location) -> str:
     """The suffix that tells the format: .jsonl for a.jsonl.gz."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def read_rows(file: io.BufferedReader, path: Path, reader: Reader, reading: Reading) -> Rows:
+def read_rows(file: io.BufferedReader, path: Location, reader: Reader, reading: Reading) -> Rows:
     if file.peek().startswith(_LFS_POINTER):
         raise BadPart(0, "this is Git LFS's pointer to the file, and not its content; run `git lfs pull`")
     # Parquet is compressed inside, though pandas's examples name it a.parquet.gzip.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotspa_jax import storage
 from hotspa_jax.data.fields import BadPart, InPlace, Rows, nth_record
 from hotspa_jax.data.reading import Reading
 
@@ -20,14 +21,15 @@ _DOCUMENTS = 2**16  # taken from the index at a time
 _TOKENS = 2**22  # read at a time
 
 
-def index_of(tokens: Path) -> Path:
+def index_of(tokens: storage.Location) -> storage.Location:
     return tokens.with_suffix(".idx")
 
 
 def read_megatron(file: io.BufferedReader, reading: Reading) -> Rows:
     """Runs of documents. A document's sequences, as `--split-sentences` makes them, are joined."""
-    index = _Index(index_of(Path(file.name)))
-    size = Path(file.name).stat().st_size
+    path = storage.locate(file.name)
+    index = _Index(storage.local_copy(index_of(path)))
+    size = path.stat().st_size
     if size != index.bytes:
         raise BadPart(0, f"it has {size:,} bytes, but its index lists {index.bytes:,}; is it cut off, or another's?")
     for first in range(0, index.documents, _DOCUMENTS):

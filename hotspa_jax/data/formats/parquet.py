@@ -7,6 +7,7 @@ from typing import Any
 from hotspa_jax.data.fields import MAX_RECORD_BYTES, TOO_LARGE, BadPart, Rows, nth_record
 from hotspa_jax.data.formats.columns import ROWS, chosen_columns, table_rows
 from hotspa_jax.data.reading import Reading
+from hotspa_jax.errors import RunError
 
 # A page is unpacked whole. One past this size is refused, unless the file itself spends a fair share of that on it.
 MAX_PAGE_BYTES = 2 * MAX_RECORD_BYTES
@@ -69,6 +70,8 @@ def _page_sizes(file: io.BufferedReader, chunk: Any) -> Iterator[tuple[int, int]
             header = _page_header(file)
             unpacked = header[_UNPACKED_SIZE]
             packed = header[_PACKED_SIZE]
+        except RunError:  # the file's store is out of reach
+            raise
         except Exception:  # Thrift raises many kinds
             raise OSError(f"no page header at byte {place}") from None
         if packed < 0:
