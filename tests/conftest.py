@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 if jax.config.jax_platforms == "cpu":
     os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
-pytest_plugins = ["tests.runs"]
+pytest_plugins = ["tests.runs", "tests.buckets"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
-from hotspa_jax.config.schema import Folder, Length, Section
+from hotspa_jax.config.schema import Length, Name, Place, Section
 from hotspa_jax.errors import InputError
+from hotspa_jax.storage import check_address
 
 
 class Weighted(Section):
     """An entry of `files` with its share of a mixture."""
 
-    path: str
+    path: Name
     weight: PositiveFloat | None = None
 
 
@@ -21,6 +22,7 @@ def _entry(entry: Any) -> Any:
         return Weighted.model_validate(entry)
     if not isinstance(entry, str | Weighted):
         raise ValueError(f"should be a path, or {{path: ..., weight: ...}}, got {entry!r}")
+    check_address(path_of(entry))
     return entry
 
 
@@ -46,13 +48,13 @@ def missing_files(key: str = "data.files") -> InputError:
 class DataConfig(Section):
     files: Files = ()
     text_key: str = "text"
-    tokenizer: str | None = None
+    tokenizer: Name | None = None
     batch_documents: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     max_len: Length | None = None
     shuffle: bool = True
     overlong: Literal["split", "truncate", "error"] = "split"
-    cache_dir: Folder | None = None
+    cache_dir: Place | None = None
 
     @model_validator(mode="after")
     def _one_batch_size(self) -> Self:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from hotspa_jax.errors import InputError
-from hotspa_jax.storage import Address, Location, locate
+from hotspa_jax.storage import Address, Location, check_address, locate
 
 Length = Annotated[int, pydantic.Field(ge=2, le=2**24)]  # fp32 holds positions exactly up to 2**24
 
@@ -32,10 +32,16 @@ def _as_writable(value: Any) -> Location:
     return place
 
 
+def _checked(name: str) -> str:
+    check_address(name)
+    return name
+
+
 def _dump(place: Location, info: pydantic.SerializationInfo) -> Any:
     return place if isinstance(place, Path) and info.mode == "python" else str(place)
 
 
+Name = Annotated[str, pydantic.AfterValidator(_checked)]  # a path, an address or a name on the hub
 Folder = Annotated[Path, pydantic.BeforeValidator(_as_path)]
 Place = Annotated[Location, pydantic.PlainValidator(_as_writable), pydantic.PlainSerializer(_dump)]  # or in a bucket
 

@@ -18,8 +18,10 @@ from hotspa_jax.config.checkpoint import CheckpointConfig
 from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.config.data import DataConfig, Files, weight_of
 from hotspa_jax.config.objective import GrpoConfig, NextTokenConfig, ObjectiveConfig
-from hotspa_jax.config.schema import BadKey, Folder, Length, Section
+from hotspa_jax.config.schema import BadKey, Folder, Length, Place, Section
 from hotspa_jax.config.watch import WatchConfig
+from hotspa_jax.errors import InputError
+from hotspa_jax.storage import check_address
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Remat = Literal["none", "selective", "full"]
@@ -113,7 +115,7 @@ class PlannerConfig(Section):
 
 
 class Config(Section):
-    output_dir: Folder
+    output_dir: Place
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -133,7 +135,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     watch: WatchConfig = WatchConfig()
-    compile_cache: Folder | None = None
+    compile_cache: Place | None = None
 
     @property
     def max_len(self) -> int:
@@ -161,6 +163,16 @@ class Config(Section):
         if isinstance(buckets, str) or buckets == []:
             raise ValueError(f"should be auto or a list of at least one bucket, got {buckets!r}")
         return buckets
+
+    @field_validator("model")
+    @classmethod
+    def _a_plain_address(cls, model: dict[str, Any]) -> dict[str, Any]:
+        for key, value in model.items():
+            try:
+                check_address(str(value))
+            except InputError as error:
+                raise BadKey(key, str(error)) from None
+        return model
 
     @field_serializer("buckets", mode="wrap")
     def _no_buckets_is_auto(self, buckets: Any, serialize: SerializerFunctionWrapHandler) -> Any:

@@ -11,7 +11,17 @@ from hotspa_jax.errors import InputError
 
 # YAML would read their 007 as 7, and their 2027-01-01T10:00:00 as a time.
 TEXT_KEYS = frozenset(
-    {"output_dir", "cache_dir", "compile_cache", "files", "path", "from_pretrained", "tokenizer", "text_key"}
+    {
+        "output_dir",
+        "continue_from",
+        "cache_dir",
+        "compile_cache",
+        "files",
+        "path",
+        "from_pretrained",
+        "tokenizer",
+        "text_key",
+    }
     | {"ds_parallel_config", "cluster", "profile", "wandb_project", "hosts", "name"}
 )
 NO_TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"  # `cache_dir: false` is refused, and names no folder

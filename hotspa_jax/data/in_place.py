@@ -53,7 +53,9 @@ class InPlaceTokens:
 
     def _bytes(self, span: Span, start: int, stop: int) -> bytes:
         size = np.dtype(span.dtype).itemsize
-        return storage.read_range(self._sources[span.source].path, (start - span.start) * size, (stop - span.start) * size)
+        return storage.read_range(
+            self._sources[span.source].path, (start - span.start) * size, (stop - span.start) * size
+        )
 
 
 def _require_unchanged(source: Source) -> None:

@@ -167,7 +167,8 @@ class _Finder:
         if (real := folder.resolve()) in self._visited:  # links may form a loop
             return
         self._visited.add(real)
-        for path in sorted(folder.iterdir()):
+        entries: list[Location] = list(folder.iterdir())
+        for path in sorted(entries, key=lambda path: path.name):
             if self._own.match(_real(path)):
                 continue
             if path.name.startswith("."):

@@ -21,7 +21,7 @@ SSH_DEFAULTS = (
     f"ServerAliveInterval={SILENCE_SECONDS // 4}",
     "ServerAliveCountMax=3",
 )
-PASSED_PREFIXES = ("HOTSPA_", "JAX_", "XLA_", "TF_", "NCCL_", "CUDA_", "HF_", "PYTHON")
+PASSED_PREFIXES = ("HOTSPA_", "JAX_", "XLA_", "TF_", "NCCL_", "CUDA_", "HF_", "AWS_", "PYTHON")
 PASSED_NAMES = ("PATH", "LD_LIBRARY_PATH")
 NOT_PASSED = ("CUDA_VISIBLE_DEVICES", "PYTHONHOME")  # they describe one host
 

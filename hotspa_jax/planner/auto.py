@@ -8,7 +8,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -101,7 +100,7 @@ class Auto:
         raise RunError(f"buckets: auto made {TRIES} plans, and each compiled to more than fits; give the buckets")
 
     @property
-    def _path(self) -> Path:
+    def _path(self) -> storage.Location:
         return self.config.output_dir / KEPT
 
     def _pool(self) -> float:

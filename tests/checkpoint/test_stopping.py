@@ -105,7 +105,13 @@ def test_a_full_disk_leaves_the_only_checkpoint_whole(stored, unbroken, tmp_path
 
 def test_writes_that_fail_show_no_traceback(stored):
     profiles = {"trace_steps": [5, 6], "memory_steps": [5]}
-    command = ["prlimit", "--fsize=5000", sys.executable, *tiny.arguments(stored, {"steps": 8, "profile": profiles})]
+    command = [
+        "prlimit",
+        "--fsize=5000",
+        sys.executable,
+        "-B",
+        *tiny.arguments(stored, {"steps": 8, "profile": profiles}),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "cannot write the profile" in done.stderr
