@@ -57,7 +57,7 @@ class Writer:
 
     def __init__(self, folder: Location, process: int) -> None:
         self._database = _database(folder / share_of(process)) | {"target_data_file_size": FILE_BYTES}
-        self._context = storage.tensor_context()
+        self._context = storage.tensor_context(folder)
 
     def write(self, tiles: Sequence[HostTile]) -> None:
         """Returns once they are stored."""
@@ -76,7 +76,7 @@ class Writer:
 
 def join(folder: Location, tensors: Iterable[StoredTensor], processes: Iterable[int]) -> None:
     """Write the index of what these processes have written, and the arrays' descriptions. No array's data moves."""
-    context = storage.tensor_context()
+    context = storage.tensor_context(folder)
     transaction = ts.Transaction(atomic=True)
     whole = ts.KvStore.open(_database(folder), context=context).result().with_transaction(transaction)
     shares = [ts.KvStore.open(_database(folder / share_of(process)), context=context) for process in processes]
@@ -95,7 +95,7 @@ class Reader:
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
-        self._context = storage.tensor_context({"cache_pool#index": {"total_bytes_limit": INDEX_CACHE_BYTES}})
+        self._context = storage.tensor_context(folder, {"cache_pool#index": {"total_bytes_limit": INDEX_CACHE_BYTES}})
         self._opened: dict[str, Any] = {}
 
     def read(self, name: str, like: jax.ShapeDtypeStruct | HomeTensor) -> Any:

@@ -242,7 +242,7 @@ def _open(path: Location, extra: dict[str, Any] | None = None, **mode: Any) -> A
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,
     }
-    return ts.open(spec | (extra or {}), context=storage.tensor_context(), **mode).result()
+    return ts.open(spec | (extra or {}), context=storage.tensor_context(path), **mode).result()
 
 
 @contextmanager

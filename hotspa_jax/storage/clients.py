@@ -17,12 +17,13 @@ from hotspa_jax.errors import InputError, RunError
 ATTEMPTS = 10  # at a request, with growing pauses: about a minute in all
 _CREDENTIALS = re.compile(r"AWS_\w*(KEY|KEY_ID|TOKEN)|HF_TOKEN")  # the variables that hold them
 _MEANINGS = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
+Variables = tuple[tuple[str, str], ...]
 
 
 def client(scheme: str) -> Any:
     """It remembers no listing, since other processes write too."""
     if scheme == "s3":
-        return _s3(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+        return _s3(_aws_variables())
     if scheme == "hf":
         from huggingface_hub import HfFileSystem
 
@@ -34,14 +35,30 @@ def client(scheme: str) -> Any:
     return GCSFileSystem(use_listings_cache=False)
 
 
+def source_of_s3_credentials() -> str | None:
+    """Botocore's name for where it has found them, such as "env". None if there are none."""
+    return _source_of_credentials(_aws_variables())
+
+
+def _aws_variables() -> Variables:
+    return tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
 @functools.cache
-def _s3(environment: tuple[tuple[str, str], ...]) -> Any:
-    """One for each setting of AWS's variables. Without credentials it can still read a public bucket."""
+def _source_of_credentials(variables: Variables) -> str | None:
     import botocore.session
+
+    credentials = botocore.session.get_session().get_credentials()
+    return credentials.method if credentials else None
+
+
+@functools.cache
+def _s3(variables: Variables) -> Any:
+    """One for each setting of AWS's variables. Without credentials it can still read a public bucket."""
     from s3fs import S3FileSystem
 
     return S3FileSystem(
-        anon=botocore.session.get_session().get_credentials() is None,
+        anon=_source_of_credentials(variables) is None,
         config_kwargs={"retries": {"mode": "standard", "total_max_attempts": attempts()}},
         use_listings_cache=False,
         skip_instance_cache=True,

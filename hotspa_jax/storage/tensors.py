@@ -5,10 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from hotspa_jax.storage.address import Address, Location
-from hotspa_jax.storage.clients import attempts, client, requesting, store_failure, without_credentials
+from hotspa_jax.storage.clients import (
+    attempts,
+    client,
+    requesting,
+    source_of_s3_credentials,
+    store_failure,
+    without_credentials,
+)
 
 # How TensorStore words what says nothing about the files: the network, the server, or its refusal.
 _STORE_FAILED = re.compile(r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|retry attempts failed")
+_CREDENTIALS = {  # botocore's names for their sources, and TensorStore's
+    None: "anonymous",
+    "env": "environment",
+    "shared-credentials-file": "profile",
+    "config-file": "profile",
+    "container-role": "ecs",
+    "iam-role": "imds",
+}
 
 
 def kvstore(folder: Location) -> dict[str, Any]:
@@ -27,12 +42,16 @@ def kvstore(folder: Location) -> dict[str, Any]:
     return spec | {"driver": "s3"}
 
 
-def tensor_context(resources: dict[str, Any] | None = None) -> Any:
+def tensor_context(folder: Location, resources: dict[str, Any] | None = None) -> Any:
     """A `tensorstore.Context` that gives up on a store about when fsspec does. By default it tries for 15 minutes."""
     import tensorstore as ts
 
     retries = {"max_retries": attempts(), "initial_delay": "0.5s", "max_delay": "16s"}
-    return ts.Context({"s3_request_retries": retries, "gcs_request_retries": retries} | (resources or {}))
+    resources = {"s3_request_retries": retries, "gcs_request_retries": retries} | (resources or {})
+    if isinstance(folder, Address) and folder.scheme == "s3":
+        # The same credentials as fsspec's. Left to search, it would also log an error for each place that has none.
+        resources["aws_credentials"] = {"type": _CREDENTIALS.get(source_of_s3_credentials(), "default")}
+    return ts.Context(resources)
 
 
 def tensor_error(error: BaseException) -> str:
