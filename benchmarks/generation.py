@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 from hotspa_jax import Trainer
 from hotspa_jax.config import Config
@@ -55,14 +55,15 @@ def ours(folder: str, prompts: list[list[int]]) -> Generate:
 
 
 def theirs(prompts: list[list[int]], dtype: str, attention: str, cache: str) -> Generate:
-    """The cache "compiled" is the static one, under `torch.compile`."""
+    """The cache "compiled" is the static one, with the decoding steps under `torch.compile`, as on a GPU."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype), attn_implementation=attention)
     stop = model.config.eos_token_id
     ids = torch.tensor(prompts)
     settings = {"attention_mask": torch.ones_like(ids), "pad_token_id": stop}
     settings["cache_implementation"] = "static" if cache == "compiled" else cache
     if cache == "compiled":
-        model.forward = torch.compile(model.forward, dynamic=False)
+        settings["compile_config"] = CompileConfig(mode="default", dynamic=False)
+        settings["compile_config"]._compile_all_devices = True  # by default it compiles only for accelerators
 
     def generate(max_tokens: int, temperature: float) -> list[list[int]]:
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
@@ -100,7 +101,7 @@ def race(contenders: dict[str, Generate], max_tokens: int, temperature: float, r
         rates[name].append(round(sum(map(len, completions[name])) / seconds, 1))
     medians = {name: np.median(own) for name, own in rates.items()}
     result = {"temperature": temperature, "tokens_a_second": rates}
-    result["ratio"] = round(medians.pop("hotspa") / max(medians.values()), 2)
+    result["ratio"] = round(float(medians.pop("hotspa") / max(medians.values())), 2)
     if not temperature:
         pairs = zip(completions["hotspa"], completions["transformers"], strict=True)
         result["equal_completions"] = sum(own == other for own, other in pairs)

@@ -74,7 +74,7 @@ class DecodingPrograms:
         self.embed: dict[Shape, Compiled] = {}
         self.layers: dict[Shape, Compiled] = {}
         self.draw: dict[Shape, Compiled] = {}
-        self._unstack = self._jit(_unstacked, self._per_device.spec, self._per_device)
+        self._one_layer = self._jit(_one_layer, (self._per_device.spec, P()), self._per_device)
 
     def batch_for(self, samples: int) -> int:
         """The smallest that holds them, or else the largest."""
@@ -89,7 +89,8 @@ class DecodingPrograms:
             if not name.startswith("layers."):
                 weights.ends[name] = _widened(buffer) if self._is_unstacked else buffer
                 continue
-            parts = jax.block_until_ready(self._unstack(buffer)) if self._is_unstacked else [buffer]
+            parts = [self._one_layer(buffer, n) for n in weights.first_layers] if self._is_unstacked else [buffer]
+            jax.block_until_ready(parts)
             for block, part in zip(weights.blocks, parts, strict=True):
                 block[name] = part
         return weights
@@ -164,6 +165,6 @@ def _widened(x: Array) -> Array:
     return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-def _unstacked(stack: Array) -> list[Array]:
-    """A stack for each layer."""
-    return [_widened(stack[n : n + 1]) for n in range(len(stack))]
+def _one_layer(stack: Array, layer: Array) -> Array:
+    """As a stack of one."""
+    return _widened(jax.lax.dynamic_slice_in_dim(stack, layer, 1))
