@@ -19,9 +19,9 @@ from hotspa_jax.costs.shape import shape_of
 from hotspa_jax.costs.stage_memory import memory_by_program
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.meshes.stages import StagedPlacement
-from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.step.spec import DTYPES
 from hotspa_jax.tools.check import check
+from hotspa_jax.tools.new_model import model_of
 
 CONFIGS = Path(__file__).resolve().parent.parent / "configs"
 SHIPPED = {
@@ -31,6 +31,8 @@ SHIPPED = {
     "llama2-13b-16gpu": 16,
     "hotspa-32b-32gpu": 32,
     "pythia-6.9b-warpdrive": 8,
+    "llama3-8b-qlora-1gpu": 1,
+    "llama3-70b-qlora-1gpu": 1,
 }
 GPUS = 8
 LLAMA3 = {"preset": "llama3-8b", "max_position_embeddings": 65536}
@@ -49,6 +51,8 @@ CASES: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
     "neox-tp": ([{"max_len": 2048, "row_tokens": 16384, "tp": 4, "remat": "selective"}], NEOX),
     "lora": ([{"max_len": 4096}], {"model.lora": {"rank": 16}}),
     "lora-fsdp": ([{"max_len": 8192, "fsdp": 8, "remat": "full"}], {"model": LLAMA3 | {"lora": {"rank": 16}}}),
+    "qlora-tp": ([{"max_len": 8192, "tp": 4, "fsdp": 2}], {"model.lora": {"rank": 16}, "model.quantize": "nf4"}),
+    "compress": ([{"max_len": 8192, "tp": 4}], {"compress": {"bits": 4, "sparsity": "2:4"}}),
     "adamw8bit": ([{"max_len": 8192, "tp": 2, "remat": "selective"}], {"optimizer.name": "adamw8bit"}),
     "tied": ([{"max_len": 8192, "pp": 2}], {"model": LLAMA3 | {"tie_word_embeddings": True}}),
     "fp32": ([{"max_len": 4096, "tp": 4}], {"precision": "fp32"}),
@@ -64,7 +68,7 @@ CASES: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
 
 
 def compare(name: str, config: Config, gpus: int) -> dict[str, dict[str, float]]:
-    model, itemsize = resolve_architecture(config.model), np.dtype(DTYPES[config.precision]).itemsize
+    model, itemsize = model_of(config), np.dtype(DTYPES[config.precision]).itemsize
     memory = MemoryModel(shape_of(model), itemsize, config.optimizer.name, config.data, gpus)
     buckets, report = resolve_buckets(config.buckets, gpus, model), check(config, "h100", gpus)
     peaks = {}

@@ -242,7 +242,7 @@ class Architecture(Section, abc.ABC):
 class Decoder(nnx.Module):
     """A causal language model. The training step runs its parts; calling it runs the whole."""
 
-    def __init__(self, config: Architecture, rngs: nnx.Rngs, layers: slice = slice(None)) -> None:
+    def __init__(self, config: Architecture, rngs: nnx.Rngs, layers: slice | Array = slice(None)) -> None:
         """A stage draws only its own `layers`."""
 
         def table() -> Linear:
@@ -401,7 +401,7 @@ def _ends(config: Architecture, name: str) -> tuple[str, ...]:
     return ("first", "last") if config.tie_word_embeddings else ("first",)
 
 
-def random_weights(config: Architecture, seed: Array | int, layers: slice = slice(None)) -> Weights:
+def random_weights(config: Architecture, seed: Array | int, layers: slice | Array = slice(None)) -> Weights:
     model = Decoder(config, nnx.Rngs(jax.random.key(seed)), layers)
     return {name: variable[...] for name, variable in _variables(model).items()}
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
 from hotspa_jax.meshes.home import HomeArray, HomeTensor, Value
 from hotspa_jax.model.decoder import Architecture, Weights, random_weights
@@ -23,7 +24,13 @@ def _draw(config: Architecture, seed: int, arrays: Mapping[str, HomeArray]) -> W
     layers = slice(stack.first_layer, stack.first_layer + stack.shape[0])
 
     def draw(seed: jax.Array) -> Weights:
+        def one_layer(number: jax.Array) -> Weights:
+            weights = random_weights(config, seed, number[None])
+            return {name: weights[name][0] for name in arrays if name.startswith("layers.")}
+
         weights = random_weights(config, seed, layers)
+        if config.quantize:  # a whole stack might not fit before it is quantized
+            weights |= jax.lax.map(one_layer, jnp.arange(layers.start, layers.stop))
         return {name: array.pad(weights[name].astype(array.dtype)) for name, array in arrays.items()}
 
     return jax.jit(draw, out_shardings={name: array.sharding for name, array in arrays.items()})(seed)

@@ -18,6 +18,7 @@ def _llama(layers: int, hidden: int, mlp: int, heads: int, **others: Any) -> dic
 
 # HotSPa's own sizes are trained at 32K on GPT-2's 50,257 tokens, here rounded up to a multiple of 128.
 _HOTSPA = {"vocab_size": 50304, "max_position_embeddings": 32768}
+_LLAMA3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192, "rope_theta": 5e5}
 _QWEN3 = {
     "vocab_size": 151936,
     "max_position_embeddings": 32768,
@@ -29,16 +30,8 @@ _QWEN3 = {
 PRESETS = {
     "llama2-7b": _llama(32, 4096, 11008, 32),
     "llama2-13b": _llama(40, 5120, 13824, 40),
-    "llama3-8b": _llama(
-        32,
-        4096,
-        14336,
-        32,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        max_position_embeddings=8192,
-        rope_theta=5e5,
-    ),
+    "llama3-8b": _llama(32, 4096, 14336, 32, **_LLAMA3),
+    "llama3-70b": _llama(80, 8192, 28672, 64, **_LLAMA3),
     "mixtral-8x7b": _llama(
         32, 4096, 14336, 32, model_type="mixtral", num_key_value_heads=8, max_position_embeddings=32768
     ),
