@@ -273,7 +273,8 @@ class Trainer:
         """Show the objective, once, the batches that are to come."""
         if not self._has_begun:
             held_out = [(self._held_out.corpus, self._held_out.batches())] if self._held_out else []
-            self._objective.begin(self._policy(), [*self._lessons.coming(self.steps - self.steps_done), *held_out])
+            coming = self._lessons.coming(self.steps - self.steps_done)
+            self._objective.begin(self._policy(), [*coming, *held_out], self._console)
             self._has_begun = True
 
     def _train(self, own: Corpus | None) -> Metrics:
@@ -391,7 +392,7 @@ class Trainer:
         self._update = build_update(config.optimizer, self.steps * self._objective.updates, spec, self._optimizer)
         self._is_compiled = False
         self._completer = Completer(config, spec, self._tokenizer)
-        self._reference = reference.Reference(lambda *a, folder=self._folder: folder.kept_arrays(*a))
+        self._reference = reference.Reference(self._folder.kept_arrays)
         self._lessons.use(spec)
 
     def _try_buckets(self, buckets: tuple[BucketConfig, ...]) -> Peaks:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array, lax
+from rich.console import Console
 from scipy.special import expit, log_expit
 
 from hotspa_jax.config.objective import DpoConfig
@@ -35,8 +36,8 @@ class Dpo(Objective):
         self._config = config
         self._reference = reference
 
-    def begin(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]]) -> None:
-        self._reference.fill(policy, expected)
+    def begin(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]], console: Console) -> None:
+        self._reference.fill(policy, expected, console)
 
     def prepare(self, corpus: Corpus, batch: Batch, pack: Pack) -> Callable[[Policy], Lesson]:
         return functools.partial(self._lesson, corpus, batch, pack)

@@ -3,6 +3,7 @@
 A step samples a group of completions for each prompt, and trains on each by how far its reward is from its group's.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -78,15 +79,19 @@ class Grpo(Objective):
         advantages = advantages_of(rollout.rewards, config.scale_rewards)
         self._rollouts.show(rollout, advantages, step)
         documents = policy.corpus_of(rollout.documents(without_cut_off=config.mask_truncated_completions))
-        numbers = np.arange(advantages.size)
         metrics = rollout.metrics()
+        targets = int(documents.targets.sum())
 
-        columns = {"advantage": [np.asarray(advantage, np.float32) for advantage in advantages.ravel()]}
+        # Without a KL term, a completion with no advantage adds nothing to the gradient, so it need not run.
+        matters = (documents.targets > 0) & (self.needs_reference | (advantages.ravel() != 0))
+        numbers = np.flatnonzero(matters) if matters.any() else np.arange(1)
+        columns = {"advantage": [np.asarray(advantage, np.float32) for advantage in advantages.ravel()[numbers]]}
         if self.scores:
             columns["old_logprob"] = policy.logprobs(documents, numbers)
         if self.needs_reference:
             columns["reference_logprob"] = policy.reference().logprobs(documents, numbers)
             gap = np.concatenate(columns["reference_logprob"]) - np.concatenate(columns["old_logprob"], dtype=float)
-            metrics["kl"] = float((np.expm1(gap) - gap).sum() / max(documents.targets.sum(), 1))
-        extras = [{name: columns[name][number] for name in self.loss.extras} for number in numbers]
-        return Lesson(pack(Batch(numbers, batch.end), documents, extras=extras), metrics)
+            metrics["kl"] = float((np.expm1(gap) - gap).sum() / max(targets, 1))
+        extras = [{name: columns[name][index] for name in self.loss.extras} for index in range(len(numbers))]
+        work = pack(Batch(numbers, batch.end), documents, extras=extras)
+        return Lesson(dataclasses.replace(work, targets=targets), metrics)

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rich.console import Console
+
 from hotspa_jax.data.batches import Batch
 from hotspa_jax.data.corpus import Corpus
 from hotspa_jax.model.loss import TokenLoss
@@ -39,7 +41,7 @@ class Objective(abc.ABC):
     def check_held_out(self, corpus: Corpus) -> None:  # noqa: B027
         """Refuse one that cannot be evaluated on."""
 
-    def begin(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]]) -> None:  # noqa: B027
+    def begin(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]], console: Console) -> None:  # noqa: B027
         """Called once in a job, with the batches that it expects to train and to evaluate on."""
 
     @abc.abstractmethod

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from rich.console import Console
 
 from hotspa_jax import storage
 from hotspa_jax.data.batches import Batch
@@ -35,7 +36,7 @@ class ReferenceSums:
             return summed_logprobs(policy.reference(), corpus, documents)
         return table[documents]
 
-    def fill(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]]) -> None:
+    def fill(self, policy: Policy, expected: Sequence[tuple[Corpus, Iterable[Batch]]], console: Console) -> None:
         """Compute what is missing in the batches that will run, so that a first step's margins are exactly 0."""
         resumes = policy.steps_done > 0  # or else a file is that of an earlier start, perhaps from other weights
         with peers.together():
@@ -51,7 +52,9 @@ class ReferenceSums:
                 documents = corpus.documents_of(np.array(list(dict.fromkeys(batch.numbers))))
                 documents = documents[np.isnan(table[documents])]
                 if len(documents):
-                    reference = reference or policy.reference()
+                    if reference is None:
+                        console.print(f"Scoring the run's pairs with the reference into {self._path}")
+                        reference = policy.reference()
                     table[documents] = summed_logprobs(reference, corpus, documents)
                     unknown -= len(documents)
         self._tables = tables

@@ -26,7 +26,9 @@ NOT_FINITE = re.compile(rb": ?(NaN|-?Infinity)\b")  # as Python's json writes th
 STEP_FIELDS = (
     *("step", "loss", "grad_norm", "lr", "loss_scale", "eval_loss", "eval_targets", "tokens", "targets", "padding"),
     *("seconds", "reduce_seconds", "update_seconds", "compiles", "state_bytes", "mfu", "peak_memory_bytes"),
-    *("aux_loss", "expert_load"),
+    *("aux_loss", "expert_load", "reward", "eval_reward", "kl", "judge/unreadable"),
+    *("rewards/margins", "rewards/accuracies", "eval_rewards/margins", "eval_rewards/accuracies"),
+    *("completions/mean_length", "completions/clipped_ratio"),
 )
 BUCKET_FIELDS = ("max_len", "documents", "seconds", "switch_seconds", "idle")
 BUCKET = pa.struct([*((name, pa.float64()) for name in BUCKET_FIELDS), ("strategy", pa.string())])

@@ -1,6 +1,7 @@
 """What the report says: its summary, its charts and its table."""
 
 import io
+import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from rich.filesize import decimal
 from ruamel.yaml import YAML
 
+from hotspa_jax.monitor.samples import Sample, as_text, read_samples, sampled_steps
 from hotspa_jax.tools.report.charts import Axis, Chart, Series, Show, duration, lines, percent, short, stacks, step_axis
 from hotspa_jax.tools.report.history import Columns, History, Setup, read_history, read_setup, read_steps
 from hotspa_jax.tools.report.parts import Part, bucket_colors, find_parts, timed_steps
@@ -33,12 +35,14 @@ def render(folder: Path) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(duration=duration, percent=percent)
+    pages.filters.update(duration=duration, percent=percent, as_text=as_text)
     return pages.get_template("page.html").render(
         name=folder.resolve().name,
         facts=list(_facts(steps, setup)),
         figures=list(_figures(steps, parts)),
         warnings=list(_warnings(steps)),
+        reward=_chart(x, steps, "reward", short, from_zero=False),
+        samples=list(_samples(folder, steps)),
         loss=_loss_chart(x, steps),
         parts=parts,
         timed=len(timed),
@@ -60,7 +64,8 @@ def _derive(steps: Columns) -> Columns:
         "throughput": tokens / np.where(warm, steps["seconds"], np.nan),
         "loss": np.where(empty, np.nan, steps["loss"]),
         "fault": np.isnan(steps["loss"]) & ~empty,
-        "evaluated": ~(np.isnan(steps["eval_loss"]) & np.isnan(steps["eval_targets"])),
+        # Under GRPO the held-out loss is only the reward's negative.
+        "evaluated": ~(np.isnan(steps["eval_loss"]) & np.isnan(steps["eval_targets"])) & np.isnan(steps["eval_reward"]),
     }
 
 
@@ -80,13 +85,21 @@ def _facts(steps: Columns, setup: Setup | None) -> Iterator[str]:
 def _figures(steps: Columns, parts: list[Part]) -> Iterator[tuple[str, str, str]]:
     """Yield each headline figure's label, value and note. One that the metrics cannot give is left out."""
     known = {name: values[~np.isnan(values)] for name, values in steps.items()}
+    for field, label, show in (
+        ("reward", "Reward", short),
+        ("eval_reward", "Held-out reward", short),
+        ("eval_rewards/accuracies", "Held-out accuracy", percent),
+    ):
+        if len(values := known[field]):
+            yield label, show(values[-1]), f"from {show(values[0])}" if len(values) > 1 else ""
     loss = known["loss"]
-    if len(loss):
+    if len(loss) and not len(known["reward"]):
         note = "the last finite one" if steps["fault"][-1] else f"from {_loss(loss[0])}"
         yield "Loss", _loss(loss[-1]), note if len(steps["step"]) > 1 else "at the first step"
     held_out = steps["eval_loss"][steps["evaluated"]]
     if len(held_out):
         perplexity = f"perplexity {short(np.exp(held_out[-1]))}" if held_out[-1] < 100 else ""
+        perplexity = "" if len(known["rewards/margins"]) else perplexity
         yield "Held-out loss", _loss(held_out[-1]), perplexity
     if len(known["tokens"]):
         yield "Tokens", short(known["tokens"].sum()), f"in {duration(known['seconds'].sum())} of steps"
@@ -148,6 +161,12 @@ def _timelines(folder: Path, history: History) -> Iterator[tuple[str, Timeline]]
 
 def _small_charts(x: Axis, steps: Columns) -> Iterator[tuple[str, str, Chart]]:
     charts: list[tuple[str, str, str, Show]] = [
+        ("rewards/accuracies", "Accuracy", "Pairs whose chosen answer has gained more than the rejected.", percent),
+        ("rewards/margins", "Margin", "The chosen answer's implicit reward, less the rejected one's.", short),
+        ("completions/mean_length", "Completions' length", "Mean tokens.", short),
+        ("completions/clipped_ratio", "Cut off", "Completions that reached max_tokens.", percent),
+        ("kl", "KL divergence", "From the weights that the run started from, for each token.", short),
+        ("judge/unreadable", "Unreadable verdicts", "Their completions are left out.", short),
         ("throughput", "Throughput", "Tokens a second, without the steps that compiled.", short),
         ("padding", "Padding", "Computed token slots that held no token.", lambda share: f"{100 * share:.3g}%"),
         ("grad_norm", "Gradient norm", "Before clipping.", short),
@@ -157,9 +176,26 @@ def _small_charts(x: Axis, steps: Columns) -> Iterator[tuple[str, str, Chart]]:
         ("loss_scale", "Loss scale", "It falls when a gradient overflows fp16.", short),
     ]
     for field, title, note, show in charts:
-        if (known := ~np.isnan(steps[field])).any():
-            series = Series(title, "main", steps["step"][known], steps[field][known])
-            yield title, note, lines(x, [series], show, from_zero=field not in ("grad_norm", "loss_scale"))
+        from_zero = field not in ("grad_norm", "loss_scale", "rewards/margins")
+        if chart := _chart(x, steps, field, show, from_zero):
+            yield title, note, chart
+
+
+def _chart(x: Axis, steps: Columns, field: str, show: Show, from_zero: bool) -> Chart | None:
+    """A field, beside its held-out values if it has any."""
+    series = []
+    for name, label, color in (field, "Training", "main"), (f"eval_{field}", "Held out", "second"):
+        if name in steps and (known := ~np.isnan(steps[name])).any():
+            series.append(Series(label, color, steps["step"][known], steps[name][known], dots=name != field))
+    return lines(x, series, show, from_zero=from_zero) if series else None
+
+
+def _samples(folder: Path, steps: Columns) -> Iterator[tuple[int, list[list[Sample]]]]:
+    """The newest and the first step's completions, by prompt. A killed job may have left those of later steps."""
+    logged = [step for step in sampled_steps(folder) if step <= steps["step"][-1]]
+    for step in dict.fromkeys(logged[-1:] + logged[:1]):
+        groups = itertools.groupby(read_samples(folder, step), key=lambda sample: sample.prompt)
+        yield step, [list(group) for _, group in groups]
 
 
 def _switching(parts: list[Part]) -> np.ndarray:
