@@ -1,7 +1,7 @@
 # SmolLM2-135M-Instruct learns from preferences to read a count from an order, on a laptop's CPU.
 # First write the pairs: python examples/orders.py
 output_dir: runs/dpo
-steps: 20
+steps: 10
 precision: fp32
 cpu_devices: 2
 model:
@@ -13,7 +13,6 @@ data:
   batch_documents: 8
 eval:
   files: [runs/orders/pairs-held-out.jsonl]
-  every: 10
 optimizer: {lr: 5e-4, min_lr: 1e-4, warmup_steps: 2}
 buckets:
   - {max_len: 160, dp: 2}
