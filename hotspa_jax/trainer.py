@@ -92,7 +92,8 @@ class Trainer:
         self._divergence = Divergence(config.optimizer.max_skipped)
         with peers.together():
             self._dashboards = Dashboards(config, leads=peers.rank() == 0)
-            self._architecture = model = self._folder.architecture().under_compression(config.compress)
+            config, model = self._folder.model()
+            self._architecture = model = model.under_compression(config.compress)
         config = config.for_context(model.context)
         self._set_config(config)
         devices, hosts = job_devices(config.cpu_devices)
@@ -106,14 +107,16 @@ class Trainer:
 
         with _own_settings(), self._folder.opening(model, reads_files=documents is None) as stored:
             self._kernel = kernel_of_job(config.attention, devices, DTYPES[config.precision], model)
+            earlier = self._folder.earlier
             with peers.together():
                 source = config.model.get("from_pretrained")
-                pretrained = Pretrained(source, model) if source and not stored else None
+                pretrained = Pretrained(source, model) if source and not (stored or earlier) else None
             self._open_data(documents, stored)
-            self._balance = Balance(stored.last_counts if stored else None)
+            previous = earlier.record if earlier and config.continue_from else stored
+            self._balance = Balance(previous.last_counts if previous else None)
             self._scale = None
             if config.precision == "fp16":
-                kept = stored and stored.loss_scale
+                kept = previous and previous.loss_scale
                 self._scale = LossScale(**kept) if kept else LossScale.first(config.max_len)
             if buckets:
                 self._use_buckets(buckets)
@@ -417,6 +420,8 @@ class Trainer:
         home = self._update.home.weights
         seed = self.config.seed
         with self._folder.caching():
+            if self._folder.earlier:
+                return self._folder.earlier.first_state(self._update)
             weights = pretrained.load(home, seed) if pretrained else draw_weights(self._architecture, seed, home)
             return self._update.start(weights)
 
@@ -434,6 +439,8 @@ class Trainer:
         if self._held_out:
             self._console.print(f"held out {self._held_out.corpus.summary}")
         self._console.print(f"devices  {device_count(spec.hardware)}")
+        if origin := self._folder.origin:
+            self._console.print(f"from     step {origin.step} of {origin.run}")
         if self.steps_done:
             self._console.print(f"resumes  after step {self.steps_done}")
         self._console.print(route_table(spec.route))

@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from hotspa_jax import storage
 from hotspa_jax.checkpoint import arrays
 from hotspa_jax.checkpoint.array_folder import MANIFEST, STATE, inspect, reader_of
@@ -16,6 +18,7 @@ from hotspa_jax.checkpoint.best import Best
 from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.distributed import peers
 from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.meshes.home import Index
 from hotspa_jax.storage import Address, Location
 
 log = logging.getLogger("hotspa_jax")
@@ -41,6 +44,7 @@ class Record:
     data_rules: int | None = None  # by which the run reads its data; None in a checkpoint of the first release
     last_counts: list[list[float]] | None = None  # of the layers, such as the tokens that chose each expert
     best: dict[str, Any] | None = None  # under checkpoint.keep_best
+    origin: dict[str, Any] | None = None  # the earlier run that this one began from
     frozen: str | None = None  # the `id` of the folder of frozen weights, where they are not in this one
     state: str = STATE  # the subfolder of its arrays
 
@@ -58,6 +62,10 @@ class Checkpoint:
     def read(self, like: Any) -> Any:
         """Read any part of the state, such as `{"weights": ...}`, given as ShapeDtypeStructs or HomeTensors."""
         return arrays.read(like, self._reader, self.frozen)
+
+    def box(self, name: str, index: Index) -> np.ndarray:
+        """A part of one array on the host, in its stored type."""
+        return self.frozen.get(name, self._reader).box(name, index)
 
     @functools.cached_property
     def _reader(self) -> arrays.Reader:
@@ -89,12 +97,13 @@ class Checkpoints:
         """List the steps that have a checkpoint, newest first."""
         return [step for step in self._folders() if not self._is_in_bucket or (self.path(step) / MANIFEST).exists()]
 
-    def architectures(self) -> list[dict[str, Any]]:
-        """The model that each readable manifest records. This is cheap and checks nothing; `newest` checks."""
+    def manifests(self) -> list[dict[str, Any]]:
+        """Those that can be read, newest first. This is cheap, and checks no other file; `newest` does."""
         found = []
         for step in self.steps():
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                found.append(dict(json.loads((self.path(step) / MANIFEST).read_bytes())["architecture"]))
+                if storage.is_intact(manifest := json.loads((self.path(step) / MANIFEST).read_bytes())):
+                    found.append(manifest)
         return found
 
     def newest(self) -> tuple[Checkpoint | None, dict[int, str]]:

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,9 +19,11 @@ from hotspa_jax.checkpoint import arrays, compile_cache, resume
 from hotspa_jax.checkpoint.array_folder import Draft
 from hotspa_jax.checkpoint.best import Best
 from hotspa_jax.checkpoint.checkpoints import FROZEN, Checkpoint, Checkpoints, Record
+from hotspa_jax.checkpoint.first_state import EarlierRun
 from hotspa_jax.checkpoint.folder import FolderLock
 from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.checkpoint.metrics_log import MetricsLog
+from hotspa_jax.checkpoint.origin import Origin, resolve_model
 from hotspa_jax.checkpoint.saving import FINISHES_AT_EXIT, Contents, Save, finish_saves
 from hotspa_jax.checkpoint.tokenizer_copy import write_tokenizer_copy
 from hotspa_jax.config import Config
@@ -32,7 +35,6 @@ from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.model.decoder import Architecture, weight_specs
 from hotspa_jax.model.generation_config import generation_settings
-from hotspa_jax.model.of_run import architecture_of_run
 from hotspa_jax.step.balance import Balance
 from hotspa_jax.step.hardware import Hardware
 from hotspa_jax.step.scaling import LossScale
@@ -47,7 +49,7 @@ class RunFolder:
 
     Every process makes the same calls, and gets the same errors. Process 0 holds the lock and writes the log.
 
-    A start calls `architecture`, and inside `opening` calls `check_corpus` and `restore`. Each step calls `reacquire`
+    A start calls `model`, and inside `opening` calls `check_corpus` and `restore`. Each step calls `reacquire`
     and `log`, and some `save`. `wait` and `release` end the job's hold, and a later step takes it again.
     """
 
@@ -63,12 +65,15 @@ class RunFolder:
         self._folder = config.output_dir
         self._is_process_0 = peers.rank() == 0
         self.stored: Checkpoint | None = None  # the one to resume from
+        self.earlier: EarlierRun | None = None  # the run to start from, where there is none to resume
+        self._origin: Origin | None = None
         self._checkpoints = Checkpoints(self._folder)
         self._log = MetricsLog(self._folder)
         self._cache = compile_cache.cache_folder(config.compile_cache or self._folder / "compiled")
         self._lock: FolderLock | None = None
         self._saving: Save | None = None
         self._saving_step = 0
+        self._removal: threading.Thread | None = None
         self._last_save_time = time.monotonic()
         self._generation: dict[str, Any] | None = None
         self._held = False
@@ -92,8 +97,10 @@ class RunFolder:
         else:  # only process 0 writes entries, so the others must read its folder
             peers.require_same({"compile_cache": self._cache if jax.config.jax_enable_compilation_cache else None})
 
-    def architecture(self) -> Architecture:
-        return architecture_of_run(self.config.model, self._checkpoints.architectures())
+    def model(self) -> tuple[Config, Architecture]:
+        """The model to train, and the config with the tokenizer that comes with an earlier run."""
+        self.config, architecture, self._origin = resolve_model(self.config, self._checkpoints.manifests())
+        return self.config, architecture
 
     @contextlib.contextmanager
     def opening(self, architecture: Architecture, reads_files: bool) -> Iterator[Record | None]:
@@ -117,6 +124,9 @@ class RunFolder:
             if self.stored:
                 resume.check_settings(self.stored, self._settings(), self._architecture)
                 self._generation = self.stored.record.generation
+            elif self._origin:
+                self.earlier = EarlierRun(self._origin, self.config, architecture)
+                self._generation = self.earlier.record.generation
             elif source := self.config.model.get("from_pretrained"):
                 with peers.together():
                     self._generation = generation_settings(source)
@@ -129,6 +139,10 @@ class RunFolder:
             if isinstance(error, InputError):  # all have it, and the first to exit would end the clearing up
                 peers.exchange()
             raise
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.earlier.origin if self.earlier else self._origin
 
     def check_corpus(self, corpus: Corpus | None) -> None:
         """With None the caller passes documents to each step, and a later job may go on with the stored data."""
@@ -263,6 +277,7 @@ class RunFolder:
             data_rules=self._data_rules,
             last_counts=balance.counts,
             best=dataclasses.asdict(self._best) if self._best.steps else None,
+            origin=dataclasses.asdict(origin) if (origin := self.origin) else None,
             frozen=self._frozen_id if frozen else None,
         )
         checkpoints = self._checkpoints
@@ -281,6 +296,7 @@ class RunFolder:
             self.wait()
 
     def wait(self) -> None:
+        self._finish_removal()
         while self._saving:
             self._check_save(POLL_SECONDS)
             watchdog.reached("saving")  # all processes have answered, and a slow disk is no hang
@@ -290,6 +306,7 @@ class RunFolder:
         if self._held:
             if self._is_finished and not self._health.unhealthy_since:  # no later step will try the newest checkpoint
                 self._remove_extra()
+            self._finish_removal()
             self._close_log()
             self._unlock()
 
@@ -361,7 +378,18 @@ class RunFolder:
         """Remove the checkpoint that was kept as the last healthy one, now that a newer one serves."""
         if self._may_hold_extra and self._is_process_0 and not self._saving:
             self._may_hold_extra = False
-            self._checkpoints.remove_old(self.config.checkpoint.keep, spared=self._best_when_saved.steps)
+            settings = self.config.checkpoint.keep, self._best_when_saved.steps
+            if isinstance(self._folder, Path):
+                self._checkpoints.remove_old(*settings)
+            else:  # a dozen requests, which should not hold up a step
+                self._removal = threading.Thread(target=self._checkpoints.remove_old, args=settings, daemon=True)
+                self._removal.start()
+
+    def _finish_removal(self) -> None:
+        """It would take a new save for the remains of an old one."""
+        if self._removal:
+            self._removal.join()
+        self._removal = None
 
     def _close_log(self) -> None:
         self._stamp_at_release = None

@@ -20,15 +20,27 @@ STREAM = ("seed", "data.shuffle", "data.batch_documents", "data.batch_tokens")
 # The digest changes with these, so they are its likely causes.
 CORPUS = ("data.files", "data.text_key", "data.tokenizer", "data.overlong")
 # These change the results, but people change them on purpose.
-NOTED = ("optimizer", "precision", "reduce_between_hosts", "model.from_pretrained", "objective", "compress")
+NOTED = (
+    "optimizer",
+    "precision",
+    "reduce_between_hosts",
+    "model.from_pretrained",
+    "continue_from",
+    "objective",
+    "compress",
+)
+# How a refused change can be made in a new run.
+STATE = "With continue_from={run}, a new run with weights of the same shapes goes on from this state"
+WEIGHTS = "With model.from_pretrained={run}, a new run starts from these weights"
 _FLOAT = re.compile(r"b?float\d+")
 
 
 def check_settings(stored: Checkpoint, config: Mapping[str, Any], architecture: Mapping[str, Any]) -> None:
     for change in _changes({"model": with_new_fields(stored.record.architecture)}, {"model": architecture}, "model"):
-        raise _refusal(stored, "is of another model", change)
+        keeps_state = not change.startswith(("model.lora", "model.quantize", "model.freeze", "model.vocab_size"))
+        raise _refusal(stored, "is of another model", change, STATE if keeps_state else WEIGHTS)
     for change in _changes(stored.record.config, config, "optimizer.name"):
-        raise _refusal(stored, "is of another optimizer", change)
+        raise _refusal(stored, "is of another optimizer", change, WEIGHTS)
     before = {"objective": {"name": "next_token"}, **stored.record.config}  # older versions had no other
     for change in _changes(before, config, "objective.name"):
         raise _refusal(stored, "was trained for another objective", change)
@@ -66,16 +78,18 @@ def check_corpus(stored: Checkpoint, config: Mapping[str, Any], corpus: Corpus) 
 
 def check_arrays(stored: Checkpoint, arrays: Mapping[str, str], frozen: Set[str]) -> None:
     if stored.frozen and (changed := sorted(frozen ^ stored.frozen.keys())):
-        raise _refusal(
-            stored,
-            "has other frozen weights",
-            f"{changed[0]} is {'now' if changed[0] in frozen else 'no longer'} frozen",
-        )
+        change = f"{changed[0]} is {'now' if changed[0] in frozen else 'no longer'} frozen"
+        raise _refusal(stored, "has other frozen weights", change, WEIGHTS)
+    if change := changed_array(stored, arrays):
+        raise _refusal(stored, f"is of another {'model' if ' weights.' in change else 'optimizer'}", change, WEIGHTS)
+
+
+def changed_array(stored: Checkpoint, arrays: Mapping[str, str]) -> str | None:
+    """Frozen weights are held in the working precision, and are cast to it as they are read, so that is no change."""
     for name, old, new in differences(stored.record.arrays, arrays):
-        if name.startswith("weights.") and _FLOAT.sub("", old) == _FLOAT.sub("", new):
-            continue  # frozen weights are held in the working precision, and are cast to it as they are read
-        kind = "model" if name.startswith("weights.") else "optimizer"
-        raise _refusal(stored, f"is of another {kind}", f"the array {name} was {old} and is now {new}")
+        if not name.startswith("weights.") or _FLOAT.sub("", old) != _FLOAT.sub("", new):
+            return f"the array {name} was {old} and is now {new}"
+    return None
 
 
 def note_changes(stored: Checkpoint, config: Mapping[str, Any]) -> None:
@@ -117,5 +131,8 @@ def _known(new: Any, old: Any) -> Any:
     return new
 
 
-def _refusal(stored: Checkpoint, problem: str, change: str) -> InputError:
-    return InputError(f"the checkpoint {stored.path} {problem}: {change}; change it back, or choose another output_dir")
+def _refusal(stored: Checkpoint, problem: str, change: str, next_stage: str = STATE) -> InputError:
+    advice = next_stage.format(run=stored.path.parent.parent)
+    return InputError(
+        f"the checkpoint {stored.path} {problem}: {change}; change it back, or choose another output_dir. {advice}"
+    )

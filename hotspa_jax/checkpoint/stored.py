@@ -39,7 +39,7 @@ class StoredRun:
 
     def __init__(self, folder: str | Location) -> None:
         self.folder, self._wanted = RunName.parse(folder)
-        _require_run(self.folder)
+        require_run(self.folder)
         arrays.require_usable(self.folder)
         self.checkpoint = self._find()
         record = self.checkpoint.record
@@ -178,7 +178,7 @@ class StoredRun:
         return newest
 
 
-def _require_run(folder: Location) -> None:
+def require_run(folder: Location) -> None:
     try:
         if (folder / MARKER).exists() or Checkpoints(folder).steps():
             return

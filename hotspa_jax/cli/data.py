@@ -23,11 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
     from hotspa_jax.data.show import CLOSE, OPEN, shown_documents
     from hotspa_jax.data.tables import length_table, mixture_table
     from hotspa_jax.data.tokenizer import TokenizerFiles, tokenizer_name
-    from hotspa_jax.tools.new_model import model_of
+    from hotspa_jax.tools.new_model import model_of, with_its_tokenizer
 
     console = RunConsole()
     model = model_of(config)
-    config = config.for_context(model.context)
+    config = with_its_tokenizer(config).for_context(model.context)
     corpus = corpus_for(config, model.vocab_size, console)
     held_out = corpus_for(config, model.vocab_size, console, held_out=True) if config.eval.files else None
     console.print(corpus.summary)

@@ -4,8 +4,8 @@ import argparse
 import os
 import signal
 import sys
-from pathlib import Path
 
+from hotspa_jax import storage
 from hotspa_jax.errors import InputError
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -14,7 +14,7 @@ BITS = {"int8": 8, "int4": 4}
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's output_dir; it may still be training")
-    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or an empty folder")
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or an empty folder")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32, or with --quantize the run's precision")
     parser.add_argument("--tokenizer", metavar="NAME", help="a hub name or a folder, in place of the run's")
     form = parser.add_mutually_exclusive_group()
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not (arguments.quantize and "cpu" in os.environ.get("JAX_PLATFORMS", "")):  # cuda,cpu calibrates on a GPU
         jax.config.update("jax_platforms", "cpu")  # the GPUs may be training
     stored = StoredRun(arguments.run_dir)
-    out = arguments.out_dir.expanduser()
+    out = storage.locate(arguments.out_dir)
     tokenizer = stored.tokenizer(arguments.tokenizer)
     precision = arguments.dtype or (stored.config.precision if arguments.quantize else "fp32")
     dtype = jax.numpy.dtype(DTYPES[precision])

@@ -1,5 +1,7 @@
 """The top of a config, and its smaller sections."""
 
+import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,10 +20,10 @@ from hotspa_jax.config.checkpoint import CheckpointConfig
 from hotspa_jax.config.compress import CompressConfig
 from hotspa_jax.config.data import DataConfig, Files, weight_of
 from hotspa_jax.config.objective import GrpoConfig, NextTokenConfig, ObjectiveConfig
-from hotspa_jax.config.schema import BadKey, Folder, Length, Place, Section
+from hotspa_jax.config.schema import BadKey, Folder, Length, Name, Place, Section
 from hotspa_jax.config.watch import WatchConfig
 from hotspa_jax.errors import InputError
-from hotspa_jax.storage import check_address
+from hotspa_jax.storage import Address, check_address
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Remat = Literal["none", "selective", "full"]
@@ -116,6 +118,7 @@ class PlannerConfig(Section):
 
 class Config(Section):
     output_dir: Place
+    continue_from: Name | None = None  # a run whose weights and optimizer state this one starts from
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -154,6 +157,14 @@ class Config(Section):
         if self.buckets or self.data.max_len:
             return self
         return self.model_copy(update={"data": self.data.model_copy(update={"max_len": max(context, 2)})})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_earlier_run_has_a_model(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and (earlier := values.get("continue_from")):
+            earlier = str(earlier) if isinstance(earlier, os.PathLike | Address) else earlier
+            return {**values, "continue_from": earlier, "model": values.get("model") or {}}
+        return values
 
     @field_validator("buckets", mode="before")
     @classmethod

@@ -49,10 +49,13 @@ def register(model_type: str, architecture: type[Architecture]) -> None:
     ARCHITECTURES[model_type] = architecture
 
 
-def resolve_architecture(section: Mapping[str, Any], tokens: int = 0) -> Architecture:
+def resolve_architecture(
+    section: Mapping[str, Any], tokens: int = 0, earlier: Mapping[str, Any] | None = None
+) -> Architecture:
     """Validate a config's `model` section, laid over the preset or the config.json that it names.
 
-    A pretrained model grows to the `tokens` of the run's tokenizer.
+    A pretrained model grows to the `tokens` of the run's tokenizer. `earlier` is the recorded model of a run that
+    this one starts from, and stands in for a config.json.
     """
     own = without(section, INERT)
     source = own.pop("from_pretrained", None)
@@ -67,6 +70,10 @@ def resolve_architecture(section: Mapping[str, Any], tokens: int = 0) -> Archite
         if str(preset) not in PRESETS:
             raise InputError(f"model.preset: there is no {preset!r}; the presets are {', '.join(PRESETS)}")
         base = PRESETS[preset]
+    grows = source is not None and "vocab_size" not in own
+    if earlier is not None:
+        base = dict(earlier)
+        source = None
     if source is not None:
         base, path = read_config_json(source)
         where = f"the config over {path}"
@@ -89,7 +96,7 @@ def resolve_architecture(section: Mapping[str, Any], tokens: int = 0) -> Archite
         fields["lora"] = fields.get("lora") or {}
     model = architecture.parse(fields | {"model_type": model_type}, where, prefix=("model",))
     model = adapter.fitted(model) if adapter else model
-    if source is not None and "vocab_size" not in own and tokens > model.vocab_size:
+    if grows and tokens > model.vocab_size:
         model = _with_new_tokens(model, tokens)
     if model.lora or model.freeze:
         weight_specs(model)  # only a built model can tell whether it has the weights that they name

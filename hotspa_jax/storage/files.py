@@ -89,7 +89,7 @@ def publish_folder(partial: Location, folder: Location) -> None:
 
 @contextlib.contextmanager
 def filling(folder: Location, last: str = "") -> Iterator[Path]:
-    """A folder on a disk, for a library that writes only there. Its files end in `folder`, `last` after the rest."""
+    """A folder on a disk, for what can write only there. Its files end in `folder`, those named *`last` last."""
     if isinstance(folder, Path):
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
@@ -97,7 +97,7 @@ def filling(folder: Location, last: str = "") -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch)
         names = [path.relative_to(scratch).as_posix() for path in Path(scratch).rglob("*") if path.is_file()]
-        for name in sorted(names, key=lambda name: name == last):
+        for name in sorted(names, key=lambda name: name.endswith(last)):
             (folder / name).upload(Path(scratch, name))
 
 

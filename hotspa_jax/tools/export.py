@@ -38,7 +38,11 @@ ALWAYS_WRITTEN = {*TOKEN_IDS, "use_cache", "output_attentions", "output_hidden_s
 
 
 def export(
-    run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: np.dtype, quantizer: Quantizer | None = None
+    run: StoredRun,
+    tokenizer: TokenizerFiles | None,
+    out: storage.Location,
+    dtype: np.dtype,
+    quantizer: Quantizer | None = None,
 ) -> None:
     """Write the run to `out`, which must be new or empty. If this raises, `out` is as it was."""
     config = run.architecture.transformers_config() | {"dtype": dtype.name, "torch_dtype": dtype.name}
@@ -65,7 +69,7 @@ def export(
         _write_json(folder / "config.json", config)
 
 
-def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: Path, dtype: np.dtype) -> None:
+def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: storage.Location, dtype: np.dtype) -> None:
     """The same for LoRA's adapters alone, with any tables that differ from the base model's, as PEFT loads them."""
     model = run.architecture
     if not model.lora:
@@ -246,8 +250,25 @@ def _tokenize_as_trained(tokenizer: Tokenizer, folder: Path, adds_start: bool) -
     _write_json(settings_path, settings)
 
 
+def _staged(out: storage.Location) -> contextlib.AbstractContextManager[Path]:
+    return _uploaded(out) if isinstance(out, storage.Address) else _renamed(out)
+
+
 @contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
+def _uploaded(out: storage.Address) -> Iterator[Path]:
+    """A temporary folder to write in. Its config goes up last, so Transformers finds no model until all is there."""
+    try:
+        out.check_fences()
+        if out.exists():
+            raise InputError(f"{out} exists; export writes only a new or an empty folder")
+        with storage.filling(out, last="config.json") as folder:
+            yield folder
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextlib.contextmanager
+def _renamed(out: Path) -> Iterator[Path]:
     """A hidden folder to write in. A new `out` appears by one rename; an empty one, maybe a mount, gets its files."""
     try:
         existed = out.exists() or out.is_symlink()

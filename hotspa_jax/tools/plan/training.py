@@ -31,7 +31,7 @@ from hotspa_jax.planner.job import Job, read_lengths
 from hotspa_jax.planner.rentals import in_runs, orders
 from hotspa_jax.planner.shortfall import nothing_fits
 from hotspa_jax.planner.training_search import WORTH_A_BUCKET, TrainingPlan, TrainingSearch, complexity, is_static
-from hotspa_jax.tools.new_model import model_of
+from hotspa_jax.tools.new_model import model_of, with_its_tokenizer
 from hotspa_jax.tools.plan.command import Line, Request, Throughput, table
 
 ALL_ORDERS = 6  # each order of the nodes is a search of its own
@@ -53,7 +53,7 @@ class TrainingTask:
         cluster = read_cluster(planner.cluster)
         self._model = model_of(config)
         longest = own.max_len if own.buckets else self._model.context
-        config = config.model_copy(update={"planner": planner}).for_context(longest)
+        config = with_its_tokenizer(config).model_copy(update={"planner": planner}).for_context(longest)
         check_context(self._model, config.max_len)
         self._config = config
         self._own = own.buckets if longest >= config.max_len else ()
