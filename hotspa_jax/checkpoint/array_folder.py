@@ -91,9 +91,10 @@ def _inspect_share(path: Location) -> tuple[dict[str, Any], str | None]:
         if (index := f"{manifest.get('state', STATE)}/{arrays.INDEX}") not in files:
             return {}, f"it has no {index}, which version 0.1.0 failed to write under a path with brackets"
         own = sorted(files, key=lambda name: (files[name][0], name))[peers.rank() :: peers.count()]
+        listed = storage.files_under(path)  # in a bucket, one request for a thousand sizes
         for name in own:
             stored_size, stored_checksum = files[name]
-            if (size := (path / name).stat().st_size) != stored_size:
+            if (size := listed.get(name, path / name).stat().st_size) != stored_size:
                 return {}, f"{name} has {size:,} bytes, not {stored_size:,}"
             if stored_checksum is not None and storage.size_and_checksum(path / name)[1] != stored_checksum:
                 return {}, f"{name} has changed"

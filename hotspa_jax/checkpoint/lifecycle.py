@@ -115,7 +115,7 @@ class RunFolder:
         with peers.together():
             arrays.require_usable(self._folder)
         self._acquire()
-        before = self._token_files()
+        before = self._token_files() if self._is_process_0 else set()
         try:
             with peers.together():
                 if not (self._folder / MARKER).exists():

@@ -80,8 +80,8 @@ def check_arrays(stored: Checkpoint, arrays: Mapping[str, str], frozen: Set[str]
     if stored.frozen and (changed := sorted(frozen ^ stored.frozen.keys())):
         change = f"{changed[0]} is {'now' if changed[0] in frozen else 'no longer'} frozen"
         raise _refusal(stored, "has other frozen weights", change, WEIGHTS)
-    if change := changed_array(stored, arrays):
-        raise _refusal(stored, f"is of another {'model' if ' weights.' in change else 'optimizer'}", change, WEIGHTS)
+    if array := changed_array(stored, arrays):
+        raise _refusal(stored, f"is of another {'model' if ' weights.' in array else 'optimizer'}", array, WEIGHTS)
 
 
 def changed_array(stored: Checkpoint, arrays: Mapping[str, str]) -> str | None:

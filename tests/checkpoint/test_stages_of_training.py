@@ -100,7 +100,8 @@ def test_a_run_as_a_pretrained_model_is_its_export(tuned, tmp_path):
     assert not any(map(np.any, jax.tree.leaves(from_run._state.optimizer)))
 
 
-def test_the_tokenizer_comes_along_and_stays(stored, tmp_path, capsys):
+@pytest.mark.slow
+def test_the_tokenizer_comes_along_and_stays(tmp_path):
     (original := tmp_path / "tokenizer").mkdir()
     TokenizerFiles("bytes").save(original)
     model = {"model.vocab_size": 256, "data.tokenizer": str(original), "steps": 1, "cpu_devices": 1}

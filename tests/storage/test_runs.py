@@ -93,6 +93,7 @@ def test_a_checkpoint_counts_only_with_its_manifest_and_whole_files(uploaded, un
         Trainer(tiny.config(run, changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", [(arrays.Writer, "write"), (Draft, "commit")], ids=["shards", "manifest"])
 def test_a_server_that_dies_in_a_save_costs_no_checkpoint(uploaded, unbroken, server, monkeypatch, moment):
     run, changes = uploaded
@@ -112,6 +113,7 @@ def test_a_server_that_dies_in_a_save_costs_no_checkpoint(uploaded, unbroken, se
     assert tiny.results(run) == unbroken
 
 
+@pytest.mark.slow
 def test_a_save_outlasts_a_restart_of_the_server(uploaded, unbroken, server, monkeypatch):
     run, changes = uploaded
     restart = threading.Timer(1, server.start)

@@ -4,7 +4,6 @@ import io
 import itertools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,6 +12,7 @@ from rich.filesize import decimal
 from ruamel.yaml import YAML
 
 from hotspa_jax.monitor.samples import Sample, as_text, read_samples, sampled_steps
+from hotspa_jax.storage import Location
 from hotspa_jax.tools.report.charts import Axis, Chart, Series, Show, duration, lines, percent, short, stacks, step_axis
 from hotspa_jax.tools.report.history import Columns, History, Setup, read_history, read_setup, read_steps
 from hotspa_jax.tools.report.parts import Part, bucket_colors, find_parts, timed_steps
@@ -21,7 +21,7 @@ from hotspa_jax.tools.report.timeline import Timeline, draw_timeline
 log = logging.getLogger("hotspa_jax")
 
 
-def render(folder: Path) -> str:
+def render(folder: Location) -> str:
     history = read_history(folder)
     setup = read_setup(folder)
     steps = _derive(history.steps)
@@ -139,7 +139,7 @@ def _time_chart(x: Axis, timed: np.ndarray, parts: list[Part]) -> Chart:
     return stacks(x, [*buckets, Series("Switches", "switch", timed, _switching(parts)), update], duration)
 
 
-def _timelines(folder: Path, history: History) -> Iterator[tuple[str, Timeline]]:
+def _timelines(folder: Location, history: History) -> Iterator[tuple[str, Timeline]]:
     """Draw the median and the slowest of the steps that timed each device, without those that compiled if possible."""
     steps = history.steps
     drawable = np.zeros(len(steps["step"]), bool)
@@ -190,7 +190,7 @@ def _chart(x: Axis, steps: Columns, field: str, show: Show, from_zero: bool) -> 
     return lines(x, series, show, from_zero=from_zero) if series else None
 
 
-def _samples(folder: Path, steps: Columns) -> Iterator[tuple[int, list[list[Sample]]]]:
+def _samples(folder: Location, steps: Columns) -> Iterator[tuple[int, list[list[Sample]]]]:
     """The newest and the first step's completions, by prompt. A killed job may have left those of later steps."""
     logged = [step for step in sampled_steps(folder) if step <= steps["step"][-1]]
     for step in dict.fromkeys(logged[-1:] + logged[:1]):
