@@ -60,7 +60,7 @@ def memory_by_program(memory: MemoryModel, bucket: Bucket, home: AnyPlacement) -
     rounds = rows_per_call(bucket, memory.data)
     found = []
     for pipeline in strategy.pipelines:
-        widths = tuple(stage.strategy.replicas // strategy.lockstep for stage in pipeline)
+        widths = strategy.widths(pipeline)
         for stage, width, position in zip(pipeline, widths, positions(widths, strategy.schedule), strict=True):
             own = stage_memory(memory, stage.strategy, bucket.row_tokens, stage.layers, position)
             kept = own.kept + memory.tokens(-(-rounds // width), bucket.row_tokens)

@@ -49,7 +49,7 @@ class StagedCosts:
         self.pipeline = pipeline
         self.schedule = bucket.strategy.schedule
         self.lockstep = bucket.strategy.lockstep
-        self.widths = tuple(stage.strategy.replicas // self.lockstep for stage in pipeline)
+        self.widths = bucket.strategy.widths(pipeline)
         delays = zip(pipeline, put_off(self.widths, self.schedule), strict=True)
         self.stages = [price(stage, bucket.row_tokens, delay > 0) for stage, delay in delays]
         self._network = network

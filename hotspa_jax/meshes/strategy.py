@@ -58,6 +58,10 @@ class Strategy:
         """How many rows make a round, which each of the dp groups runs together."""
         return math.gcd(*(stage.strategy.replicas for stage in self.stages)) or self.fsdp * self.dp_in_ep
 
+    def widths(self, pipeline: "Pipeline") -> tuple[int, ...]:
+        """How many rounds each stage of a pipeline runs at once."""
+        return tuple(stage.strategy.replicas // self.lockstep for stage in pipeline)
+
     @property
     def row_unit(self) -> int:
         """The number that a row's length must be a multiple of."""
@@ -258,6 +262,6 @@ def rows_per_call(bucket: Bucket, data: DataConfig) -> int:
     most_rows = data.batch_documents or 2 * (data.batch_tokens or 0) // bucket.row_tokens + 1
     shares = bucket.strategy.shares
     lockstep = bucket.strategy.lockstep
-    widest = max((stage.strategy.replicas for stage in bucket.strategy.stages), default=lockstep) // lockstep
+    widest = max((max(bucket.strategy.widths(own)) for own in bucket.strategy.pipelines), default=1)
     worthwhile = widest * max(TOKENS_PER_CALL // bucket.row_tokens, 32 * (bucket.strategy.pp - 1), 1)
     return min(math.ceil(most_rows * max(shares) / sum(shares) / lockstep), worthwhile)

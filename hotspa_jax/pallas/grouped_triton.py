@@ -14,6 +14,7 @@ from jax.experimental.pallas import triton as pl_triton
 
 from hotspa_jax.pallas.blocks import Ref
 from hotspa_jax.pallas.grouped import tile_rows, tiles_of
+from hotspa_jax.pallas.triton import dot
 
 FEWEST_ROWS = 64  # that Hopper's tensor cores take at once
 # A block's start and size along a dimension, and where the valid part ends.
@@ -38,7 +39,7 @@ def product(rows: Array, matrices: Array, sizes: Array, transposed: bool, interp
         def step(n: Array, total: Array) -> Array:
             summed = n * depth, depth, inputs
             matrix = _load(w_ref, summed, columns, group) if transposed else _load(w_ref, columns, summed, group).T
-            return total + _dot(_load(x_ref, own, summed), matrix)
+            return total + dot(_load(x_ref, own, summed), matrix)
 
         steps = (group < groups).astype(jnp.int32) * pl.cdiv(inputs, depth)
         _store(out_ref, lax.fori_loop(0, steps, step, jnp.zeros((block, width), jnp.float32)), own, columns)
@@ -61,7 +62,7 @@ def outer_product(left: Array, right: Array, sizes: Array, interpret: bool = Fal
 
         def step(n: Array, total: Array) -> Array:
             own = start + n * depth, depth, stop
-            return total + _dot(_load(left_ref, own, outputs).T, _load(right_ref, own, inputs))
+            return total + dot(_load(left_ref, own, outputs).T, _load(right_ref, own, inputs))
 
         steps = lax.div(stop - start + depth - 1, jnp.int32(depth))
         _store(out_ref, lax.fori_loop(0, steps, step, jnp.zeros((width, width), jnp.float32)), outputs, inputs, group)
@@ -90,11 +91,6 @@ def _load(ref: Ref, rows: Range, columns: Range, *leading: Array) -> Array:
 def _store(ref: Ref, value: Array, rows: Range, columns: Range, *leading: Array) -> None:
     block, valid = _place(ref, rows, columns, leading)
     pl_triton.store(block, value.astype(ref.dtype), mask=valid)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _launch(

@@ -112,13 +112,13 @@ def _attention_forward(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> N
 
     def step(keys: pl.Slice, state: tuple[Array, ...], masked: bool) -> tuple[Array, Array, Array]:
         out, peak, total = state
-        scores = _dot(q, k_ref[keys, kv_head, :].T) * (scale * LOG2_E)
+        scores = dot(q, k_ref[keys, kv_head, :].T) * (scale * LOG2_E)
         if masked:
             scores = apply_mask(scores, first[:, None], _positions(keys)[None, :], last[:, None])
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights = jnp.exp2(scores - new_peak[:, None])
         decay = jnp.exp2(peak - new_peak)
-        out = out * decay[:, None] + _dot(weights, v_ref[keys, kv_head, :])
+        out = out * decay[:, None] + dot(weights, v_ref[keys, kv_head, :])
         return out, new_peak, total * decay + weights.sum(axis=1)
 
     zero = jnp.zeros(tiling.held, jnp.float32)
@@ -141,11 +141,11 @@ def _attention_dq(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
     def step(keys: pl.Slice, dq: Array, masked: bool) -> Array:
         k = k_ref[keys, kv_head, :]
         v = v_ref[keys, kv_head, :]
-        scores = _dot(q, k.T) * (scale * LOG2_E)
+        scores = dot(q, k.T) * (scale * LOG2_E)
         if masked:
             scores = apply_mask(scores, first[:, None], _positions(keys)[None, :], last[:, None])
         weights = jnp.exp2(scores - lse[:, None])
-        return dq + _dot(weights * (_dot(d_out, v.T) - delta[:, None]), k)
+        return dq + dot(weights * (dot(d_out, v.T) - delta[:, None]), k)
 
     dq = _sweep(bounds, tiling, step, jnp.zeros(q.shape, jnp.float32))
     dq_ref[queries, head, :] = (dq * scale).astype(dq_ref.dtype)
@@ -163,14 +163,14 @@ def _attention_dkv(work: Ref, *refs: Ref, tiling: Tiling, scale: float) -> None:
         q = q_ref[queries, head, :]
         d_out = d_out_ref[queries, head, :]
         # Scores are [keys, queries] here, so that no computed tile has to be transposed.
-        scores = _dot(k, q.T) * (scale * LOG2_E)
+        scores = dot(k, q.T) * (scale * LOG2_E)
         if masked:
             first = first_ref[queries]
             last = last_ref[queries]
             scores = apply_mask(scores, first[None, :], _positions(keys)[:, None], last[None, :])
         weights = jnp.exp2(scores - lse_ref[head, queries][None, :])
-        d_scores = weights * (_dot(v, d_out.T) - delta_ref[head, queries][None, :])
-        return dk + _dot(d_scores, q), dv + _dot(weights, d_out)
+        d_scores = weights * (dot(v, d_out.T) - delta_ref[head, queries][None, :])
+        return dk + dot(d_scores, q), dv + dot(weights, d_out)
 
     def query_head(head: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         return _sweep(bounds, tiling, functools.partial(step, head), state)
@@ -207,7 +207,7 @@ def _positions(tokens: pl.Slice) -> Array:
     return tokens.start + jnp.arange(tokens.size, dtype=jnp.int32)
 
 
-def _dot(a: Array, b: Array) -> Array:
+def dot(a: Array, b: Array) -> Array:
     """Multiply in b's type and add in fp32. By default, Triton would round fp32 operands to TF32."""
     precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
     return jnp.dot(a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)

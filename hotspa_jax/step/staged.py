@@ -49,7 +49,7 @@ class StagedProgram:
         placed = iter(StagedPlacement.of(strategy).stages)
         pipelines = []
         for pipeline in strategy.pipelines:
-            widths = [stage.strategy.replicas // strategy.lockstep for stage in pipeline]
+            widths = strategy.widths(pipeline)
             fewest_shards = min(stage.strategy.tp * stage.strategy.cp for stage in pipeline)
             programs = []
             stages = zip(pipeline, widths, in_flight(widths), put_off(widths, strategy.schedule), strict=True)
@@ -114,8 +114,8 @@ class StagedProgram:
         lockstep = self.bucket.strategy.lockstep
         empty = write_row([], self.bucket.row_tokens)
         uploads: list[MicroBatches | None] = []
-        for pipeline, stage in self._numbered():
-            width = stage.bucket.strategy.replicas // lockstep
+        widths = [width for own in self.bucket.strategy.pipelines for width in self.bucket.strategy.widths(own)]
+        for (pipeline, stage), width in zip(self._numbered(), widths, strict=True):
             laid = {}
             for lane in stage.local_lanes:
                 rows = call.lanes[self._lane(pipeline, lane)]
@@ -129,7 +129,8 @@ class StagedProgram:
         strategy = self.bucket.strategy
         schedule = strategy.schedule if self.trains else "forward"
         settings = self.hardware, strategy.lockstep, schedule, self.rows_per_call
-        return Walker([PipelineWalker(stages, *settings) for stages in self.pipelines])
+        pipelines = zip(self.pipelines, map(strategy.widths, strategy.pipelines), strict=True)
+        return Walker([PipelineWalker(stages, widths, *settings) for stages, widths in pipelines])
 
     def compile_zeros(self) -> Callable[[], tuple[dict[str, Any], Array]]:
         """`() -> (gradient, loss)`"""

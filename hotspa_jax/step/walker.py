@@ -42,10 +42,16 @@ class PipelineWalker:
     """One pipeline's compiled programs, as far as this process takes part in them. A call has at most `rounds`."""
 
     def __init__(
-        self, stages: Sequence[StageProgram], hardware: Hardware, lockstep: int, schedule: str, rounds: int
+        self,
+        stages: Sequence[StageProgram],
+        widths: tuple[int, ...],
+        hardware: Hardware,
+        lockstep: int,
+        schedule: str,
+        rounds: int,
     ) -> None:
         self.stages = stages
-        self._widths = tuple(stage.bucket.strategy.replicas // lockstep for stage in stages)
+        self._widths = widths
         self._schedule = schedule
         own = {n: stage for n, stage in enumerate(stages) if hardware.runs(stage.placed.devices)}
         self._own = set(own)

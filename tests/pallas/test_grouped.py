@@ -52,5 +52,5 @@ def test_tiles_hold_under_15_percent_more_rows_than_qwen3s_experts_have(ep):
 def test_a_kernel_that_is_wrong_on_the_device_is_found_out(monkeypatch):
     case = "triton-interpret", jax.devices()[0], np.dtype(np.float32)
     assert grouped_fault(*case) is None
-    monkeypatch.setattr(grouped_triton, "_dot", lambda a, b: 1.001 * (a @ b))
+    monkeypatch.setattr(grouped_triton, "dot", lambda a, b: 1.001 * (a @ b))
     assert "off by 0.001" in grouped_fault(*case)
