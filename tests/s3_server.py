@@ -1,9 +1,10 @@
-"""MinIO on loopback, for tests and benchmarks. `micromamba create -p DIR -c conda-forge minio-server` installs it."""
+"""MinIO on loopback, for tests. It is looked for in the virtual environment's minio/, and on the PATH."""
 
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -11,8 +12,12 @@ from pathlib import Path
 KEY_ID, SECRET = "made-up-key-id", "made-up-secret-key"
 
 
+def program():
+    return shutil.which("minio", path=f"{sys.prefix}/minio/bin") or shutil.which("minio")
+
+
 def is_installed():
-    return shutil.which("minio") is not None
+    return program() is not None
 
 
 class S3Server:
@@ -41,7 +46,7 @@ class S3Server:
     def start(self):
         quiet = dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
         environment = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(self.folder), **quiet}
-        command = [shutil.which("minio"), "server", "--quiet", "--address", self.address, str(self.folder / "data")]
+        command = [program(), "server", "--quiet", "--address", self.address, str(self.folder / "data")]
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

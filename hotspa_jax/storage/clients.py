@@ -6,7 +6,6 @@ Clients find their servers and credentials as their makers' tools do, so no conf
 import contextlib
 import errno
 import functools
-import importlib.util
 import os
 import re
 from collections.abc import Iterator
@@ -28,9 +27,7 @@ def client(scheme: str) -> Any:
         from huggingface_hub import HfFileSystem
 
         return HfFileSystem()
-    if not importlib.util.find_spec("gcsfs"):
-        raise InputError('gs:// needs the extra gcs; run pip install ".[gcs]" in a clone of hotspa-jax')
-    from gcsfs import GCSFileSystem
+    from gcsfs.core import GCSFileSystem  # over HTTP, as TensorStore is; the package's default also uses gRPC
 
     return GCSFileSystem(use_listings_cache=False)
 
@@ -81,7 +78,8 @@ def requesting(address: str) -> Iterator[None]:
         raise
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
-        kind = PermissionError if status in (401, 403) else type(error)
+        is_refusal = status in (401, 403) or str(error).startswith("Forbidden: ")  # as gcsfs words a 403
+        kind = PermissionError if is_refusal else type(error)
         if kind not in _MEANINGS:
             raise store_failure(address, f"{type(error).__name__}: {error}") from None
         cause = os.strerror(_MEANINGS[kind])
