@@ -94,6 +94,7 @@ def main() -> None:
         won = f"{1 - (loss - losses['trained']) / lost:.0%}" if name in BASELINES else ""
         size = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
         print(f"| {name} | {loss:.4f} | {loss / losses['trained'] - 1:+.2%} | {won} | {size:.0f} |", flush=True)
+    print(json.dumps({"steps": arguments.steps, "lr": arguments.lr, "losses": losses}))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ The values are those of bitsandbytes. A block lies inside one row of the whole m
 """
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -93,6 +94,13 @@ class Quantized:
         bounds = jnp.asarray(split_bounds(self.shape[1], tp.size), jnp.int32)
         columns = bounds[tp.rank] + jnp.arange(width)
         return jnp.where(columns < bounds[tp.rank + 1], jnp.take(scales, columns // self.block, -1, mode="clip"), 0)
+
+
+def weights_in(name: str, shape: Sequence[int], dtype: object) -> int:
+    """How many of the model's weights an array stands for. Scales are none, and a byte of NF4 is two."""
+    if name.endswith(SCALES):
+        return 0
+    return math.prod(shape) * (2 if name.endswith(CODES) and dtype == "uint8" else 1)
 
 
 def on_host(compiled: Callable[..., Any], *arguments: Any) -> Any:

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -16,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hotspa_jax.meshes.route import Route
+from hotspa_jax.model.quantized import weights_in
 from hotspa_jax.monitor.metrics import Metrics
 from hotspa_jax.step.hardware import Hardware
 
@@ -31,8 +31,7 @@ FIGURES = {
 
 
 def weight_count(route: Route) -> str:
-    held = {name: weight for name, weight in route.weights.items() if not weight.counts_blocks}
-    total = sum(math.prod(weight.shape) * (2 if weight.dtype == np.uint8 else 1) for weight in held.values())
+    total = sum(weights_in(name, weight.shape, weight.dtype) for name, weight in route.weights.items())
     trained = sum(math.prod(weight.shape) for weight in route.trained.values())
     return f"{total:,} weights, {trained:,} trained" if trained < total else f"{total:,} weights"
 

@@ -56,7 +56,7 @@ def show(report: dict[str, Any]) -> None:
     tables = [shown for shown in (buckets, stages, overlap, switches) if shown.rows]
     console.print(f"{report['gpu']}, {report['attention']} attention", *tables)
     whose = "The fullest GPU's" if stages.rows else "Each"
-    console.print(f"{whose} peak includes {gib(report['resident_bytes'])} GiB of master weights and optimizer state.")
+    console.print(f"{whose} peak includes {gib(report['resident_bytes'])} GiB of weights and optimizer state at home.")
     pool = gib(report["pool_bytes"])
     peak = gib(report["peak_bytes"])
     console.print(

@@ -16,6 +16,7 @@ from hotspa_jax.decoding.request import Request, checked_prompt, usable_context
 from hotspa_jax.decoding.stream import Stream
 from hotspa_jax.decoding.text import TextCodec, checked_utf8
 from hotspa_jax.errors import InputError
+from hotspa_jax.model.decoder import weight_specs
 from hotspa_jax.step.spec import DTYPES
 
 log = logging.getLogger("hotspa_jax")
@@ -85,9 +86,17 @@ class Writer:
             devices = devices[:1]
 
         def read(checkpoint: Checkpoint) -> Stream:
+            if run.architecture.quantize:  # merged, it might not fit
+                return Stream(run.architecture, _as_held(run, checkpoint, dtype), devices, self._context)
             return Stream(run.architecture.as_merged, run.merged(checkpoint, dtype), devices, self._context)
 
         return run.reading(read)
+
+
+def _as_held(run: StoredRun, checkpoint: Checkpoint, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    for name, spec in weight_specs(run.architecture).items():
+        like = run.like([name], jax.local_devices(backend="cpu")[0])
+        yield name, np.asarray(checkpoint.read({"weights": like})["weights"][name], spec.working_dtype(dtype))
 
 
 class _OigTemplate:

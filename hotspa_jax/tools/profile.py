@@ -72,8 +72,13 @@ class _Probe(BucketProgram):
         """Random weights, since a GPU multiplies zeros faster; then the donated arrays and the scales."""
         like = self._buffers(self.dtype)
 
+        def random(x: jax.ShapeDtypeStruct) -> Array:
+            if np.issubdtype(x.dtype, np.integer):  # a quantized matrix's codes
+                return jax.random.bits(jax.random.key(0), x.shape, np.uint8).astype(x.dtype)
+            return 0.02 * jax.random.normal(jax.random.key(0), x.shape, x.dtype)
+
         def weights() -> Weights:
-            return {name: 0.02 * jax.random.normal(jax.random.key(0), x.shape, x.dtype) for name, x in like.items()}
+            return {name: random(x) for name, x in like.items()}
 
         made = jax.jit(weights, out_shardings={name: x.sharding for name, x in like.items()})()
         gradient, loss = self.compile_zeros()()

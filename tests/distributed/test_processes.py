@@ -15,6 +15,7 @@ from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.peers import differences
 from hotspa_jax.step.kernel import agree_on_kernel
 from tests import tiny
+from tests.distributed import compressed_pair
 from tests.step.test_home import THREE_LAYERS
 
 
@@ -86,6 +87,16 @@ def test_two_processes_keep_their_stages_weights_and_one_resumes_their_run(tmp_p
         assert seen["stages"] == [rank == 0, True]
     resumed = Trainer(tiny.config(tmp_path / "run", THREE_LAYERS | {"cpu_devices": 1}))
     assert resumed.step()["loss"] == pytest.approx(expected[3], rel=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_two_processes_compress_and_quantize_as_one_device_does(tmp_path):
+    errors = run_pair("tests.distributed.compressed_pair", tmp_path)
+    assert (tmp_path / "seen-1.json").exists(), errors
+    for name, changes in compressed_pair.CASES.items():
+        alone = Trainer(tiny.config(tmp_path / "alone" / name, changes | {"cpu_devices": 1}))
+        expected = [alone.step()["loss"] for _ in range(2)]
+        assert json.loads((tmp_path / "seen-1.json").read_text())[name] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow

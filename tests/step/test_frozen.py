@@ -1,22 +1,28 @@
 """Frozen weights: chosen by `model.freeze` or by LoRA, held once in the working precision, or quantized."""
 
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
-from hotspa_jax import InputError
+from hotspa_jax import InputError, Trainer
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.model.decoder import assemble, random_weights, weight_specs
 from hotspa_jax.model.quantized import Quantized
 from hotspa_jax.model.settings import resolve_architecture
 from hotspa_jax.tools.export import _write_weights
+from tests import tiny
 from tests.compressing import is_matrix, quantized
+from tests.model.test_llama import load
 from tests.step.test_compress import STAGES, masters_of
 from tests.step.test_exact import AWKWARD, DOCUMENTS, as_on_a_gpu, each_document_alone, trainer_for, weights_of
+from tests.tools.test_export import run_export
+from tests.tools.test_generate import generate, greedy
 
 # Two tensor shards have whole blocks of attention's output, and four cut them. All cut the MLP's, whose last is short.
 WIDE = AWKWARD | {"hidden_size": 71, "intermediate_size": 149, "num_hidden_layers": 3, "initializer_range": 0.1}
@@ -159,3 +165,48 @@ def test_codes_scales_and_values_are_those_of_bitsandbytes(axes):
     np.testing.assert_array_equal(codes, their_codes)
     np.testing.assert_array_equal(scales.ravel(), their_scales)
     np.testing.assert_array_equal(values, functional.int8_vectorwise_dequant(their_codes, their_scales))
+
+
+def test_a_released_lora_run_resumes_and_exports_its_fp32_weights(tmp_path):
+    """Never make this fixture again: version 0.1.0 wrote it, in bf16, with the frozen weights in fp32."""
+    released = tiny.FORMAT1.with_name("format1-lora")
+    folder = shutil.copytree(released / "run", tmp_path / "run")
+    assert run_export(folder, tmp_path / "before") == 0
+    table = load_file(tmp_path / "before/model.safetensors")["model.embed_tokens.weight"]
+    assert np.any(table != table.astype(jnp.bfloat16))
+
+    changes = {"precision": "bf16", "model.lora": {"rank": 2}, "model.initializer_range": 0.5, "optimizer.lr": 0.05}
+    trainer = Trainer(tiny.config(folder, changes))
+    np.testing.assert_array_equal(trainer._state.weights["embed_tokens.weight"], table.astype(jnp.bfloat16))
+    trainer.fit()
+    losses = [step["loss"] for step in tiny.metrics(folder)]
+    assert losses == pytest.approx(json.loads((released / "losses.json").read_text()), rel=3e-3)
+    assert run_export(folder, tmp_path / "after", "--adapter") == 0
+
+
+@pytest.mark.slow
+def test_a_qlora_run_resumes_generates_and_exports_with_no_other_weights(tmp_path, capsys):
+    original = write_checkpoint(tmp_path / "model", WIDE | {"vocab_size": 256, "num_hidden_layers": 2})
+    section = {"from_pretrained": str(tmp_path / "model"), "lora": {"rank": 3}, "quantize": "nf4"}
+    data = {"batch_documents": len(DOCUMENTS), "tokenizer": "bytes"}
+    trainer = trainer_for(tmp_path / "run", 2, [{"max_len": 64, "tp": 2}], model=section, data=data)
+    trainer.step()
+    trainer.save()
+    trainer.close()
+    (tmp_path / "model/model.safetensors").unlink()
+    resumed = trainer_for(tmp_path / "run", 3, [{"max_len": 64, "fsdp": 3}], model=section, data=data)
+    jax.tree.map(np.testing.assert_array_equal, masters_of(resumed), masters_of(trainer))
+
+    assert run_export(tmp_path / "run", tmp_path / "out") == 0
+    merged = assemble(*load(tmp_path / "out"))
+    held = masters_of(trainer)
+    change = 2 * held["layers.mlp.down_proj.lora_B"] @ held["layers.mlp.down_proj.lora_A"]
+    expected = quantized(original["layers.mlp.down_proj.weight"], "nf4") + change
+    np.testing.assert_allclose(merged.layers.mlp.down_proj.weight[...], expected, atol=1e-6)
+
+    [tokens] = trainer.generate([[254, 65]], max_tokens=6, temperature=0)
+    np.testing.assert_array_equal(tokens, np.argmax(merged([254, 65, *tokens])[1:-1], axis=1))
+    capsys.readouterr()
+    assert (
+        generate(capsys, tmp_path / "run", "--prompt", "A", "--max-tokens", "6") == greedy(merged, [254, 65], 6) + "\n"
+    )

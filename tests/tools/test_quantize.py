@@ -19,6 +19,7 @@ from hotspa_jax.tools.evaluate import evaluate_run
 from tests import tiny
 from tests.compressing import is_matrix, rounded
 from tests.tools.test_export import TOKENS, run_export
+from tests.tools.test_generate import generate, greedy
 
 MODEL = {
     "vocab_size": 256,
@@ -91,12 +92,24 @@ def test_an_export_holds_exactly_the_values_that_were_trained(in_four_bits, opti
     assert np.count_nonzero(down.reshape(-1, 4), axis=1).max() == 2 and len(np.unique(down[0, :16])) <= 16
 
 
+@pytest.mark.slow
 def test_eval_sees_the_compressed_weights_and_can_try_other_settings(pruned):
     folder = pruned.config.output_dir
     files = f"eval.files={pruned.config.data.files[0]}"
     loss = evaluate_run(folder, [files])["loss"]
     assert loss == pytest.approx(pruned.evaluate(TEXTS)["loss"], rel=1e-6)
     assert evaluate_run(folder, [files, "compress.bits=2"])["loss"] > 1.02 * loss
+
+
+@pytest.mark.slow
+def test_generation_sees_the_compressed_weights(pruned, capsys):
+    [tokens] = pruned.generate([[254, 55]], max_tokens=12, temperature=0)
+    np.testing.assert_array_equal(tokens, np.argmax(pruned.model([254, 55, *tokens])[1:-1], axis=1))
+    capsys.readouterr()
+    written = generate(capsys, pruned.config.output_dir, "--prompt", "7", "--max-tokens", "12")
+    assert written == greedy(pruned.model, [254, 55], 12) + "\n"
+    dense = assemble(pruned._architecture, jax.device_get(pruned._state.weights))
+    assert written != greedy(dense, [254, 55], 12) + "\n"
 
 
 @pytest.mark.parametrize(("bits", "options", "group"), [(8, [], None), (4, ["--calibration-tokens", 0], 32)])
@@ -183,6 +196,7 @@ def test_bad_options_are_named(run, options, message, request, tmp_path, capsys)
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_run_without_files_calibrates_on_those_named(tuned, pruned, tmp_path, capsys):
     assert run_export(tuned[0], tmp_path, "--quantize", "int4") == 2
     assert "none to calibrate on; --calibration names other files" in capsys.readouterr().err
