@@ -3,8 +3,11 @@
 Each is imported when it is first used, so a release that moves one breaks only what needs it.
 """
 
+import contextlib
+import inspect
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 BACKEND_LOGGER = "jax._src.xla_bridge"  # where JAX reports a plugin that did not start
@@ -44,6 +47,38 @@ def is_torn_cache_entry(entry: bytes) -> bool:
     except Exception:  # each compressor has its own
         return entry[:1] in (b"", b"\0", compress_executable(b"")[:1])
     return False
+
+
+@contextlib.contextmanager
+def compile_cache_in(entries: Any, writes: Callable[[Any], bool]) -> Iterator[None]:
+    """Have JAX keep its compilation cache in `entries`, which has `get` and `put`, unless that is None.
+
+    JAX lets only process 0 write. Here another does too, where `writes` says so of a program's devices.
+    """
+    from jax._src import compilation_cache, compiler
+
+    compile_and_write = compiler._compile_and_write_cache
+    file_cache = compilation_cache.get_file_cache
+
+    def on_any_process(*arguments: Any, **named: Any) -> Any:
+        executable = compile_and_write(*arguments, **named)
+        given = inspect.signature(compile_and_write).bind(*arguments, **named).arguments
+        if distributed_state().process_id and not given["host_callbacks"] and writes(given["executable_devices"]):
+            key, name, backend = given["cache_key"], given["module_name"], given["backend"]
+            try:
+                compilation_cache.put_executable_and_time(key, name, executable, backend, 0)
+            except Exception as error:  # as for process 0, it costs only a compilation
+                warnings.warn(f"cannot write {name} to the compilation cache: {error}", stacklevel=1)
+        return executable
+
+    compiler._compile_and_write_cache = on_any_process
+    if entries is not None:
+        compilation_cache.get_file_cache = lambda path: (entries, path)
+    try:
+        yield
+    finally:
+        compiler._compile_and_write_cache = compile_and_write
+        compilation_cache.get_file_cache = file_cache
 
 
 def before_threads_end(function: Callable[[], None]) -> None:

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started well cannot go on, as when it diverges or its disk is full."""
+
+
+class DivergenceError(RunError):
+    """The gradient has stopped being finite. Running the same steps again would not help."""

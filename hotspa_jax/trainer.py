@@ -18,10 +18,10 @@ from hotspa_jax.console import RunConsole
 from hotspa_jax.data.corpus import Corpus, corpus_for, whole_documents
 from hotspa_jax.data.tokenizer import TokenizerFiles, tokenizer_name
 from hotspa_jax.decoding.completer import Completer
-from hotspa_jax.distributed import peers
+from hotspa_jax.distributed import peers, restarts
 from hotspa_jax.distributed.stop import stop_requests
 from hotspa_jax.distributed.watchdog import watchdog
-from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.errors import DivergenceError, InputError
 from hotspa_jax.evaluation import HeldOut
 from hotspa_jax.lessons import Lessons
 from hotspa_jax.meshes.buckets import resolve_buckets
@@ -101,7 +101,8 @@ class Trainer:
         if self._timeout:
             watchdog.start()
         self._hardware = Hardware.of(config, model, devices, hosts)
-        buckets = resolve_buckets(config.buckets, len(devices), model)
+        # On other hosts than the config was written for, the planner first sees whether its buckets still fit.
+        buckets = () if restarts.has_other_hosts() else resolve_buckets(config.buckets, len(devices), model)
         check_context(model, config.max_len)
         self._objective = objective_for(config, loss)
 
@@ -342,11 +343,11 @@ class Trainer:
     def _record(self, metrics: Metrics, scale: LossScale | None) -> None:
         """Raises a RunError if a save has failed or the run has diverged."""
         watchdog.reached("logging")
-        self._folder.log(metrics)
+        self._folder.log(metrics, len(self._hardware.devices))
         self._dashboards.write(metrics)
         if cause := self._divergence.after(metrics, scale):
             self._folder.wait()
-            raise RunError(f"{cause}; {self._folder.recovery_advice()}")
+            raise DivergenceError(f"{cause}; {self._folder.recovery_advice()}")
 
     def _open_data(self, documents: Iterable[Any] | None, stored: Record | None) -> None:
         config = self.config
@@ -400,7 +401,7 @@ class Trainer:
 
     def _try_buckets(self, buckets: tuple[BucketConfig, ...]) -> Peaks:
         """Take up the planner's buckets, and return their compiled peaks of memory."""
-        self._set_config(self.config.model_copy(update={"buckets": buckets}))
+        self._set_config(self.config.with_buckets(buckets))
         self._use_buckets(resolve_buckets(buckets, len(self._hardware.devices), self._architecture))
         self._compile()
         return find_peaks(self._step, self._update)

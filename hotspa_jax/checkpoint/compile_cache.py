@@ -2,15 +2,39 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import secrets
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from hotspa_jax._compat import is_torn_cache_entry
-from hotspa_jax.storage import Location, is_address
+from hotspa_jax._compat import compile_cache_in, is_torn_cache_entry
+from hotspa_jax.storage import Location, is_address, locate
+
+
+class Entries:
+    """The cache's files, named as JAX names them. Any process may write one, and no reader finds a part of it."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = locate(folder)  # JAX reads this name
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self._path / f"{key}-cache").read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, value: bytes) -> None:
+        entry = self._path / f"{key}-cache"
+        if not isinstance(entry, Path):
+            entry.write_bytes(value)
+            return
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial = entry.with_name(f"{secrets.token_hex(8)}.partial")  # two stages may have the same program
+        partial.write_bytes(value)
+        partial.replace(entry)
 
 
 def disable_cache() -> None:
@@ -31,15 +55,23 @@ def caching(folder: str) -> Iterator[None]:
     if is_address(folder) or jax.__version_info__ < (0, 11):
         ours["jax_persistent_cache_enable_xla_caches"] = "none"
     theirs = {name: getattr(jax.config, name) for name in ours}
+    is_bounded = jax.config.jax_compilation_cache_max_size != -1  # only JAX's own files evict entries
     _configure(ours)
     try:
-        yield
+        with compile_cache_in(None if is_bounded else Entries(folder), _writes):
+            yield
     finally:
         _configure(theirs)
 
 
+def _writes(devices: Iterable[jax.Device]) -> bool:
+    """On GPUs a program's processes share its entry, so the first writes it. On CPUs each has a key of its own."""
+    first = min(devices, key=lambda device: device.process_index)
+    return first.platform == "cpu" or first.process_index == jax.process_index()
+
+
 def remove_torn_entries(folder: str) -> None:
-    """Delete entries that a crash cut short. JAX never replaces an entry, so it would warn of them for ever."""
+    """Delete entries that a crash or a power cut has cut short, of which JAX would warn."""
     stamp = Path(folder) / "checked"  # as old as the newest entry that is known to be whole
     with contextlib.suppress(OSError):  # a cache may be read-only, or another job's too
         since = stamp.stat().st_mtime_ns if stamp.exists() else 0

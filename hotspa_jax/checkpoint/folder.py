@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -15,24 +16,35 @@ from hotspa_jax.storage import Address, Lease, Location
 
 log = logging.getLogger("hotspa_jax")
 FORMAT = 1
+RETRY_SECONDS = 1.0
 LEASE = "lease"  # the folder of its files, in a bucket
 _CONTENT = json.dumps({"format": FORMAT}).encode() + b"\n"
 
 
+class _InUse(InputError):
+    pass
+
+
 class FolderLock:
-    """Holds a run folder, which it makes if need be, until it is dropped or its process dies."""
+    """Holds a run folder, which it makes if need be, until it is dropped or its process dies.
+
+    It waits `patience` seconds for another holder to go.
+    """
 
     release: Callable[[], object]
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, patience: float = 0) -> None:
         self._lease: Lease | None = None
-        try:
-            if isinstance(folder, Address):
-                self._take_lease(folder)
-            else:
-                self._lock_marker(folder)
-        except OSError as error:
-            raise InputError(f"output_dir: cannot write {folder / MARKER}: {error.strerror}") from None
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return self._take_lease(folder) if isinstance(folder, Address) else self._lock_marker(folder)
+            except OSError as error:
+                raise InputError(f"output_dir: cannot write {folder / MARKER}: {error.strerror}") from None
+            except _InUse:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(RETRY_SECONDS)
 
     def raise_if_lost(self) -> None:
         """In a bucket, a job that was frozen may have been replaced."""
@@ -81,9 +93,7 @@ def _lock(file: int, folder: Path) -> None:
 
 
 def _in_use(folder: Location) -> InputError:
-    return InputError(
-        f"output_dir: {folder} is in use by another job, or by a Trainer that is neither finished nor closed"
-    )
+    return _InUse(f"output_dir: {folder} is in use by another job, or by a Trainer that is neither finished nor closed")
 
 
 def _check_format(text: bytes, path: Location) -> None:

@@ -25,12 +25,14 @@ from hotspa_jax.checkpoint.health import Health
 from hotspa_jax.checkpoint.metrics_log import MetricsLog
 from hotspa_jax.checkpoint.origin import Origin, resolve_model
 from hotspa_jax.checkpoint.saving import FINISHES_AT_EXIT, Contents, Save, finish_saves
+from hotspa_jax.checkpoint.starts import Start, add_start
 from hotspa_jax.checkpoint.tokenizer_copy import write_tokenizer_copy
 from hotspa_jax.config import Config
 from hotspa_jax.config.run_names import MARKER
 from hotspa_jax.data.corpus import Corpus, cache_dir_of, written_by
 from hotspa_jax.data.sources import find_sources
 from hotspa_jax.distributed import peers
+from hotspa_jax.distributed.restarts import earlier_failures
 from hotspa_jax.distributed.watchdog import watchdog
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.model.decoder import Architecture, weight_specs
@@ -42,6 +44,7 @@ from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
 POLL_SECONDS = 0.5  # for news of a save that failed on another process
+LOCK_SECONDS = 180  # that a restart waits for the lock: a host that is cut off keeps it 25 s, and NFS then 90 s more
 
 
 class RunFolder:
@@ -64,6 +67,7 @@ class RunFolder:
         self.config = config
         self._folder = config.output_dir
         self._is_process_0 = peers.rank() == 0
+        self._began: float | None = time.time()  # until the first step has recorded it
         self.stored: Checkpoint | None = None  # the one to resume from
         self.earlier: EarlierRun | None = None  # the run to start from, where there is none to resume
         self._origin: Origin | None = None
@@ -212,11 +216,15 @@ class RunFolder:
             self._attended = False
             self.release()
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
+    def log(self, metrics: Mapping[str, Any], devices: int) -> None:
         """Record a step. Raises a RunError if a save has failed."""
         with peers.together():
             if self._is_process_0:
-                self._log.write(metrics)
+                self._log.write({**metrics, "time": round(time.time(), 3)})
+                if self._began:
+                    failures = tuple(earlier_failures())
+                    add_start(self._folder, Start(self._began, metrics["step"], time.time(), devices, failures))
+                    self._began = None
             if self._lock:
                 self._lock.raise_if_lost()
         self._health.after(metrics)
@@ -323,8 +331,9 @@ class RunFolder:
 
     def _acquire(self) -> None:
         finish_saves()
+        patience = LOCK_SECONDS if earlier_failures() else 0
         with peers.together():
-            self._lock = FolderLock(self._folder) if self._is_process_0 else None
+            self._lock = FolderLock(self._folder, patience) if self._is_process_0 else None
         self._held = True
 
     def _unlock(self) -> None:

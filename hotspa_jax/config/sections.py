@@ -158,6 +158,13 @@ class Config(Section):
             return self
         return self.model_copy(update={"data": self.data.model_copy(update={"max_len": max(context, 2)})})
 
+    def with_buckets(self, buckets: tuple[BucketConfig, ...]) -> Self:
+        """Return this config with other buckets and the same data, whose `max_len` may have followed the old ones."""
+        if buckets == self.buckets:
+            return self
+        data = self.data.model_copy(update={"max_len": self.max_len})
+        return self.model_copy(update={"data": data, "buckets": buckets})
+
     @model_validator(mode="before")
     @classmethod
     def _an_earlier_run_has_a_model(cls, values: Any) -> Any:

@@ -7,6 +7,7 @@ import socket
 import time
 from typing import NamedTuple, Self
 
+from hotspa_jax.distributed.restarts import earlier_failures
 from hotspa_jax.errors import InputError, RunError
 
 LOOPBACK = "127.0.0.1"
@@ -65,7 +66,8 @@ def check_free(address: Address) -> None:
         socket.create_server((host, address.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise InputError(f"cannot listen on port {address.port} of {address.host}: {reason}") from None
+        kind = RunError if earlier_failures() else InputError  # what has worked before may be taken only briefly
+        raise kind(f"cannot listen on port {address.port} of {address.host}: {reason}") from None
 
 
 def await_listener(address: Address, seconds: float) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hotspa_jax.config.units import exact_duration
 
 OPENING = "error: the job hangs"  # by which `hotspa launch` knows the message
+CLOSING = ". Run it again to resume from its last checkpoint"
 NAMED = 4  # processes in one message
 
 
@@ -27,7 +28,7 @@ def describe_hang(reports: Mapping[int, Report], silent: Collection[int], proces
         parts.append(f"no progress for {exact_duration(waiting.expired)} (watch.step_timeout) {_place(waiting)}")
     if processes > 1:
         parts.append(_blame(reports, silent, processes))
-    return f"{OPENING} at step {waiting.step}: {'; '.join(parts)}. Run it again to resume from its last checkpoint"
+    return f"{OPENING} at step {waiting.step}: {'; '.join(parts)}{CLOSING}"
 
 
 def _blame(reports: Mapping[int, Report], silent: Collection[int], processes: int) -> str:

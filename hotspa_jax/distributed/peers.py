@@ -7,6 +7,7 @@ thread, and can wait for days. A dead process is noticed by its heartbeat, not b
 import collections
 import contextlib
 import json
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from hotspa_jax.errors import InputError, RunError
 
 FOREVER_MS = 2**31 - 1
 _rounds: collections.Counter[str] = collections.Counter()
+has_joined = threading.Event()  # for other threads: a client exists before it has connected
 
 
 def rank() -> int:
@@ -46,6 +48,15 @@ def post(board: str, message: Any) -> dict[int, Any]:
     read = "followers" if rank() == 0 else "leader"
     client.key_value_set(f"hotspa/{board}/{own}/{rank()}", json.dumps(message), allow_overwrite=True)
     return _by_rank(client.key_value_dir_get(f"hotspa/{board}/{read}/"))
+
+
+def flag(key: str) -> None:
+    """Tell the others, without waiting for them. `key` ends with a slash."""
+    distributed_state().client.key_value_set(f"{key}{rank()}", "", allow_overwrite=True)
+
+
+def is_flagged(key: str) -> bool:
+    return bool(distributed_state().client.key_value_dir_get(key))
 
 
 def exchange(message: Any = None, channel: str = "main") -> dict[int, Any]:

@@ -8,6 +8,7 @@ import threading
 import jax
 
 from hotspa_jax._compat import backend_has_started, bind_gloo, distributed_state
+from hotspa_jax.distributed import peers
 from hotspa_jax.distributed.addresses import Address, await_listener, check_free, is_loopback, own_address
 from hotspa_jax.distributed.exits import abandon_job_on_exceptions
 from hotspa_jax.distributed.gpus import assign_gpus, visible_gpus
@@ -28,6 +29,7 @@ def join_job() -> None:
     rank = find_rank(os.environ)
     if rank is not None:
         _connect(rank)
+        peers.has_joined.set()
         _bind_collectives(rank.coordinator)
         abandon_job_on_exceptions()
     if rank is not None or "HOTSPA_GPUS" in os.environ:

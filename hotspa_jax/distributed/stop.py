@@ -12,6 +12,7 @@ from typing import Any
 from hotspa_jax.distributed import peers
 
 _polls = itertools.count()
+has_stepped = threading.Event()  # all processes have ended a step inside `stop_requests`
 
 
 @contextlib.contextmanager
@@ -32,13 +33,18 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
                 with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                     os.write(2, b"\nstopping after this step and a checkpoint; Ctrl-C again exits at once\n")
 
+    def told_to_stop() -> bool:
+        told = peers.exchange(_preempted() or asked or None)
+        has_stepped.set()
+        return bool(told)
+
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup the run goes on
         numbers.append(signal.SIGHUP)
     may_handle = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, ask) for number in numbers if may_handle}
     try:
-        yield lambda: bool(peers.exchange(_preempted() or asked or None))
+        yield told_to_stop
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

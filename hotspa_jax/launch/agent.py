@@ -8,6 +8,7 @@ exchange works through a pipe and through SSH. Standard output is process 0's.
     order  {"stop": true}                             save and exit
     order  {}                                         the supervisor is still there
     report {"process": 3, "line": "..."}              what a worker printed
+    report {"process": 3, "frozen": 10}               it has been stopped, as by SIGSTOP, for that many seconds
     report {"process": 3, "status": 0}                how it ended
 """
 
@@ -20,18 +21,22 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from hotspa_jax.distributed.addresses import free_port
 
 PR_SET_PDEATHSIG = 1
+HEARTBEAT_SECONDS = 2  # between two of the supervisor's empty orders
+FROZEN_SECONDS = 10
 _reporting = threading.Lock()
 
 
 def main(patience: float | None) -> None:
     """Serve until standard input ends, or has been silent for `patience` seconds, as it is over a cut link."""
     workers: dict[int, subprocess.Popen[bytes]] = {}
+    frozen_since: dict[int, float] = {}
 
     def stop(*_: object) -> None:
         for worker in workers.values():
@@ -49,6 +54,12 @@ def main(patience: float | None) -> None:
                     workers[int(process)] = _start(int(process), order["start"], variables)
                 for process, worker in workers.items():  # only now: forking is unsafe beside threads
                     threading.Thread(target=_follow, args=(process, worker), daemon=True).start()
+            # The watchdog would miss a process that is alone, or has yet to join the others.
+            now = time.monotonic()
+            frozen_since = {n: frozen_since.get(n, now) for n, worker in workers.items() if _is_frozen(worker)}
+            for process, since in frozen_since.items():
+                if now - since >= FROZEN_SECONDS:
+                    _report(process=process, frozen=round(now - since))
     finally:
         for worker in workers.values():
             if worker.returncode is None:
@@ -96,6 +107,13 @@ def _follow(process: int, worker: subprocess.Popen[bytes]) -> None:
     _kill_group(worker)  # what it started would keep its pipe open
     output.join(timeout=5)
     _report(process=process, status=status)
+
+
+def _is_frozen(worker: subprocess.Popen[bytes]) -> bool:
+    if sys.platform == "linux" and worker.returncode is None:
+        with contextlib.suppress(ChildProcessError):
+            return os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False
 
 
 def _kill_group(worker: subprocess.Popen[bytes]) -> None:

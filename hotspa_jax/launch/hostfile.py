@@ -1,4 +1,4 @@
-"""Reads MPI-style hostfiles: a line `ADDRESS slots=8` for each host."""
+"""Reads MPI-style hostfiles: a line `ADDRESS slots=8` for each host, which may also say `spare`."""
 
 import dataclasses
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from hotspa_jax.distributed.addresses import HOST
 from hotspa_jax.errors import InputError
 
+SPARE = "spare"
 _SETTING = re.compile(r"(slots|max[_-]slots)=([1-9]\d{0,3})", re.A)
 
 
@@ -15,6 +16,7 @@ class Host:
     address: str
     slots: int | None = None  # processes, of one GPU each; None is one process with all of the host's GPUs
     user: str | None = None
+    is_spare: bool = False  # it runs only in the place of one that does not answer
 
 
 def read_hostfile(path: Path) -> list[Host]:
@@ -31,10 +33,14 @@ def read_hostfile(path: Path) -> list[Host]:
         if words:
             host = _parse(words, f"{path}, line {number} ({line.strip()!r})")
             if earlier := hosts.get(host.address):
+                if earlier.is_spare != host.is_spare:
+                    raise InputError(f"{path}, line {number}: {host.address} is a spare on only some of its lines")
                 host = dataclasses.replace(earlier, slots=(earlier.slots or 1) + (host.slots or 1))
             hosts[host.address] = host
     if not hosts:
         raise InputError(f"{path}: names no host; a line looks like `10.0.0.1 slots=8`")
+    if all(host.is_spare for host in hosts.values()):
+        raise InputError(f"{path}: names only spares; a spare runs in the place of another host")
     return list(hosts.values())
 
 
@@ -44,13 +50,15 @@ def _parse(words: list[str], where: str) -> Host:
     if not host:
         raise InputError(f"{where}: {name!r} is not a host name or address; a line looks like `10.0.0.1 slots=8`")
     settings: dict[str, int] = {}
-    for word in rest:
+    for word in (word for word in rest if word != SPARE):
         setting = _SETTING.fullmatch(word)
         if not setting:
-            raise InputError(f"{where}: cannot use {word!r}; after the host comes slots=N, with N from 1 to 9999")
+            expected = "after the host comes slots=N, with N from 1 to 9999, or spare"
+            raise InputError(f"{where}: cannot use {word!r}; {expected}")
         key, value = setting.groups()
         if key in settings:
             raise InputError(f"{where}: gives {key} twice")
         settings[key] = int(value)
     # As in MPI, max_slots stands in where there is no slots.
-    return Host(host["address"], settings.get("slots") or min(settings.values(), default=None), host["user"])
+    slots = settings.get("slots") or min(settings.values(), default=None)
+    return Host(host["address"], slots, host["user"], is_spare=SPARE in rest)

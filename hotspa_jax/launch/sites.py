@@ -33,6 +33,7 @@ class Site:
     command: tuple[str, ...]
     processes: int
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_spare: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,5 +78,5 @@ def host_sites(hosts: Sequence[Host], ssh: Ssh) -> list[Site]:
         elif is_loopback(address):
             address = socket.gethostname()
         variables = ssh.environment() | ({"HOTSPA_GPUS": "1"} if host.slots else {})
-        sites.append(Site(host.address, address, command, host.slots or 1, variables))
+        sites.append(Site(host.address, address, command, host.slots or 1, variables, host.is_spare))
     return sites

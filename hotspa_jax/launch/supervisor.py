@@ -1,161 +1,176 @@
-"""Starts a job's processes through an agent on each host, and sees that they end together."""
+"""Starts a job's processes through an agent on each host, sees that they end together, and starts them again."""
 
 import contextlib
 import itertools
-import json
 import queue
 import signal
-import subprocess
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from hotspa_jax.console import say
 from hotspa_jax.distributed import hangs
 from hotspa_jax.distributed.addresses import Address
-from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.distributed.restarts import BAD_INPUT, DIVERGED, STOPPED, Failure, variables
+from hotspa_jax.errors import RunError
+from hotspa_jax.launch.link import Inbox, Link, describe_status
+from hotspa_jax.launch.roster import Interrupted, Roster
 from hotspa_jax.launch.sites import Site
 from hotspa_jax.launch.transcript import Transcript
 
-HEARTBEAT_SECONDS = 2
 STOP_SECONDS = 900  # to finish a step and save
-
-Inbox = queue.SimpleQueue[tuple["Link | None", dict[str, Any]]]  # a link's reports, and signals from none
-
-
-class Link:
-    """The supervisor's end of the exchange that `agent.py` describes. Reports go to `inbox`; the last is `ended`."""
-
-    def __init__(self, site: Site, inbox: Inbox, first: bool) -> None:
-        self.site = site
-        self._sending = threading.Lock()
-        try:
-            self._agent = subprocess.Popen(
-                site.command,
-                stdin=subprocess.PIPE,
-                stdout=None if first else subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C would end ssh, and the workers with it, before they had saved
-            )
-        except OSError as error:
-            raise InputError(f"cannot run {site.command[0]} to reach {site.name}: {error.strerror}") from None
-        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
-
-    def send(self, **order: Any) -> None:
-        assert self._agent.stdin is not None
-        with self._sending, contextlib.suppress(OSError, ValueError):  # `ended` follows
-            self._agent.stdin.write(json.dumps(order).encode() + b"\n")
-            self._agent.stdin.flush()
-
-    def hang_up(self) -> None:
-        """Make the agent kill its workers and exit."""
-        assert self._agent.stdin is not None
-        with self._sending, contextlib.suppress(OSError):
-            self._agent.stdin.close()
-
-    def reap(self, deadline: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._agent.wait(deadline - time.monotonic())
-        self._agent.kill()
-        self._agent.wait()
-
-    def _send_heartbeats(self) -> None:
-        while self._agent.poll() is None:
-            self.send()
-            time.sleep(HEARTBEAT_SECONDS)
-
-    def _listen(self, inbox: Inbox) -> None:
-        assert self._agent.stderr is not None
-        others = []  # from ssh, a login script or Python itself
-        with self._agent.stderr as lines:
-            for line in lines:
-                try:
-                    inbox.put((self, json.loads(line[line.index(b'{"p') :])))
-                except ValueError:
-                    others.append(line.decode(errors="replace").strip())
-        status = self._agent.wait()
-        inbox.put((self, {"ended": " ".join(others[-3:]) or f"its agent {_describe(status)}"}))
+# An error that comes again soon may be an outage, which restarts at full speed would not outlast.
+PAUSE_SECONDS = (0, 5, 15, 45, 120, 300)
+SOON_SECONDS = 600
 
 
-def supervise(sites: Sequence[Site], arguments: Sequence[str], host: str | None = None, port: int | None = None) -> int:
-    """Run `python ARGUMENTS` as every process of a job whose coordinator is at `host` and `port`.
+class Ending(NamedTuple):
+    """How one start of the job ended."""
 
-    Returns 0, or the status of the first process that failed.
+    status: int
+    cause: str | None = None  # of a failure that a restart may get past
+    is_error: bool = False  # and not a kill, a hang or the loss of a host
+
+
+def supervise(
+    sites: Sequence[Site],
+    arguments: Sequence[str],
+    host: str | None = None,
+    port: int | None = None,
+    restarts: int = 0,
+) -> int:
+    """Run `python ARGUMENTS` as every process of a job, and again after each of at most `restarts` failures.
+
+    The coordinator is at `port`, and at `host` while the first site leads. Returns 0, or the status of the first
+    process that failed in the last start.
     """
     inbox: Inbox = queue.SimpleQueue()
-    links: list[Link] = []
+    roster = Roster(sites)
+    failures: list[Failure] = []
+    errors_in_a_row = 0
     with _signals_into(inbox):
         try:
-            links.extend(Link(site, inbox, first=site is sites[0]) for site in sites)
-            # No worker starts until every host has answered.
-            ports: dict[Link, int] = {}
-            while len(ports) < len(links):
-                link, report = inbox.get()
-                if link is None:
-                    return 128 + report["signal"]
-                if "ended" in report:
-                    raise InputError(f"cannot start on {link.site.name}: {report['ended']}")
-                ports[link] = report["port"]
-            _start(links, arguments, Address(host or sites[0].address, port or ports[links[0]]))
-            return _watch(links, inbox)
-        finally:
-            for link in links:
-                link.hang_up()
-            deadline = time.monotonic() + 10
-            for link in links:
-                link.reap(deadline)
+            while True:
+                began = time.monotonic()
+                with roster.connected(inbox, needs_all=not failures) as links:
+                    if links:
+                        first = links[0]
+                        leads = first.site is roster.listed[0]
+                        coordinator = Address(host if host and leads else first.site.address, port or first.port or 0)
+                        has_other_hosts = [link.site for link in links] != roster.listed
+                        _start(links, arguments, coordinator, variables(failures, has_other_hosts))
+                        ending = _watch(links, inbox, may_restart=restarts > 0)
+                    else:
+                        ending = Ending(1, "no host answers", is_error=True)
+                    ended = time.time()
+                if not (ending.cause and restarts):
+                    return ending.status
+                if len(failures) == restarts:
+                    say(f"error: giving up after {restarts} restart{'s' * (restarts > 1)}: {ending.cause}")
+                    return ending.status or 1
+                failures.append(Failure(ended, ending.cause))
+                if not ending.is_error or time.monotonic() - began > SOON_SECONDS:
+                    errors_in_a_row = 0
+                pause = PAUSE_SECONDS[min(errors_in_a_row, len(PAUSE_SECONDS) - 1)]
+                errors_in_a_row += ending.is_error
+                say(f"restart {len(failures)} of {restarts}" + (f", in {pause} s" if pause else ""))
+                _pause(inbox, pause)
+        except Interrupted as interruption:
+            return 128 + signal.SIGINT if interruption.number == signal.SIGINT else 0
 
 
-def _start(links: Sequence[Link], arguments: Sequence[str], coordinator: Address) -> None:
-    job = {"HOTSPA_COORDINATOR": str(coordinator), "HOTSPA_PROCESSES": str(sum(k.site.processes for k in links))}
+def _start(links: Sequence[Link], arguments: Sequence[str], coordinator: Address, shared: Mapping[str, str]) -> None:
+    processes = sum(link.site.processes for link in links)
+    job = {**shared, "HOTSPA_COORDINATOR": str(coordinator), "HOTSPA_PROCESSES": str(processes)}
     numbers = map(str, itertools.count())
     for link in links:
-        own = itertools.islice(numbers, link.site.processes)
+        own = list(itertools.islice(numbers, link.site.processes))
         link.send(start=arguments, workers={n: {**link.site.variables, **job, "HOTSPA_PROCESS_ID": n} for n in own})
 
 
-def _watch(links: Sequence[Link], inbox: Inbox) -> int:
-    """Follow the agents' reports until all processes have ended or one fails, and return the job's status."""
+def _watch(links: Sequence[Link], inbox: Inbox, may_restart: bool) -> Ending:
+    """Follow the agents' reports until all processes have ended or one fails."""
     running = sum(link.site.processes for link in links)
     transcript = Transcript()
+    errors: dict[int, str] = {}  # each process's last message of one
+    is_asked = False  # to stop, by a signal to the launcher itself
+    stopped = None  # the cause of a stop that came from elsewhere
     deadline = None
+
+    def stop() -> float:
+        for link in links:
+            link.send(stop=True)
+        return time.monotonic() + STOP_SECONDS
+
+    def failure(status: int, cause: str, is_error: bool = False) -> Ending:
+        return Ending(status, None if is_asked else cause, is_error)
+
     while running:
         try:
             link, report = inbox.get(timeout=0.5)
         except queue.Empty:
             link = None
             report = {}
+        if link and link not in links:  # of an earlier start
+            continue
+        where = f"process {report.get('process')} on {link.site.name}" if link else ""
         match report:
             case {"line": line} if hangs.OPENING in line:  # it names the stuck process, which the first to exit is not
                 transcript.show(age=0)
                 say(line)
-                return 1
+                return failure(1, line.removeprefix("error: ").removesuffix(hangs.CLOSING))
             case {"process": process, "line": line}:
                 transcript.add(process, line)
+                if line.startswith("error: "):
+                    errors[process] = line.removeprefix("error: ")
             case {"status": 0}:
                 running -= 1
-            case {"process": process, "status": status} if link:
+            # A worker dies of SIGTERM only in its first moments, before it can answer one.
+            case {"status": status} if status == STOPPED or (status == -signal.SIGTERM and deadline):
+                running -= 1
+                stopped = "a signal to one of its processes stopped the job"
+                deadline = deadline or stop()  # the others may still be waiting for it to join
+            case {"process": process, "status": status} if status in (BAD_INPUT, DIVERGED):
                 transcript.end_with(process)
-                # Status 2 came with its message, and where it came from matters only if there is a choice.
-                if status != 2 or len(links) > 1:
-                    say(f"process {process} on {link.site.name} {_describe(status)}, which ends the job")
-                return status if status > 0 else 128 - status
+                if len(links) > 1:  # it came with its message, and where from matters only if there is a choice
+                    say(f"{where} ends the job")
+                return Ending(BAD_INPUT if status == BAD_INPUT else 1)
+            case {"process": process, "status": status}:
+                transcript.end_with(process)
+                cause = f"{where} {describe_status(status)}"
+                say(f"{cause}, which ends the job")
+                if status < 0:
+                    return failure(128 - status, cause)
+                return failure(status, f"{where}: {errors[process]}" if process in errors else cause, is_error=True)
+            case {"frozen": seconds} if may_restart:
+                say(f"{where} has been frozen for {seconds} s, which ends the job")
+                return failure(1, f"{where} was frozen")
             case {"ended": reason} if link:
-                raise RunError(f"lost {link.site.name}, which ends the job: {reason}")
-            case {"signal": _} if deadline is None:
-                deadline = time.monotonic() + STOP_SECONDS
-                for each in links:
-                    each.send(stop=True)
+                say(f"error: lost {link.site.name}, which ends the job: {reason}")
+                return failure(1, f"lost {link.site.name}: {reason}")
+            case {"signal": _} if not is_asked:
+                is_asked = True
+                deadline = deadline or stop()
                 say("stopping once this step is saved; Ctrl-C now ends the job without saving")
             case {"signal": signal.SIGINT}:
-                return 128 + signal.SIGINT
+                return Ending(128 + signal.SIGINT)
         if deadline is not None and time.monotonic() > deadline:
-            raise RunError(f"the job had not stopped after {STOP_SECONDS} s, and was killed")
+            if is_asked or not may_restart:
+                raise RunError(f"the job had not stopped after {STOP_SECONDS} s, and was killed")
+            break
         transcript.show()
     transcript.show(age=0)
-    return 0
+    return failure(0, stopped) if stopped else Ending(0)
+
+
+def _pause(inbox: Inbox, seconds: float) -> None:
+    """Wait, and heed a signal that has come since the job ended."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(queue.Empty):
+        while True:
+            link, report = inbox.get(timeout=max(deadline - time.monotonic(), 0))
+            if link is None:
+                raise Interrupted(report["signal"])
 
 
 @contextlib.contextmanager
@@ -168,7 +183,3 @@ def _signals_into(inbox: Inbox) -> Iterator[None]:
             earlier = signal.signal(number, lambda number, _: inbox.put((None, {"signal": number})))
             undo.callback(signal.signal, number, earlier)
         yield
-
-
-def _describe(status: int) -> str:
-    return f"exited with status {status}" if status >= 0 else f"died of signal {-status} ({signal.strsignal(-status)})"

@@ -65,7 +65,23 @@ class Auto:
     hardware: Hardware
 
     def choose(self, compile_peaks: Callable[[Buckets], Peaks]) -> None:
-        """The last buckets given to `compile_peaks` are the choice."""
+        """The last buckets given to `compile_peaks` are the choice. The config's own are kept if they fit."""
+        if not self.config.buckets:
+            self._plan(compile_peaks)
+        elif misfit := self._misfit(compile_peaks):
+            log.warning("planning for the devices that are left, which the config's buckets do not fit: %s", misfit)
+            dataclasses.replace(self, config=self.config.with_buckets(()))._plan(compile_peaks)
+
+    def _misfit(self, compile_peaks: Callable[[Buckets], Peaks]) -> str | None:
+        try:
+            resolve_buckets(self.config.buckets, len(self.hardware.devices), self.model)
+        except InputError as error:
+            return str(error)
+        for peak, pool, _ in peers.exchange(_Miss.of(compile_peaks(self.config.buckets), self._pool())).values():
+            return f"they compile to {show_bytes(peak)}, over the {show_bytes(pool)} at hand"
+        return None
+
+    def _plan(self, compile_peaks: Callable[[Buckets], Peaks]) -> None:
         pool = self._pool()
         runs = itertools.groupby(f"{node.gpus} {node.gpu.name}" for node in self.hardware.network.nodes)
         made_for = {
