@@ -85,6 +85,7 @@ def test_angles_tell_far_positions_apart():
         ("llama2-7b", 6_738_415_616),
         ("llama2-13b", 13_015_864_320),
         ("llama3-8b", 8_030_261_248),
+        ("llama3-70b", 70_553_706_496),
         ("pythia-6.9b", 6_857_302_016),
     ],
 )

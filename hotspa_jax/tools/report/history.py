@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from hotspa_jax import storage
 from hotspa_jax.checkpoint.array_folder import FORMAT, MANIFEST
 from hotspa_jax.checkpoint.metrics_log import METRICS, MetricsLog
 from hotspa_jax.errors import InputError
+from hotspa_jax.model.quantized import weights_in
 from hotspa_jax.storage import Location
 
 log = logging.getLogger("hotspa_jax")
@@ -101,8 +101,8 @@ def read_setup(folder: Location) -> Setup | None:
             if not storage.is_intact(record):
                 log.warning("%s fails its checksum, so the setup that the report shows may be wrong", path)
             MetricsLog(folder).check(record["step"], record.get("metrics"))
-            shapes = (text[text.index("[") :] for name, text in record["arrays"].items() if name.startswith("weights."))
-            weights = sum(math.prod(json.loads(shape)) for shape in shapes)
+            arrays = {name: text.split("[") for name, text in record["arrays"].items() if name.startswith("weights.")}
+            weights = sum(weights_in(name, json.loads(f"[{shape}"), dtype) for name, (dtype, shape) in arrays.items())
             return Setup(record["step"], record["steps"], weights, record["config"], record["architecture"])
         except InputError:
             raise
