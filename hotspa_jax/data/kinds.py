@@ -43,8 +43,8 @@ def known_keys(reading: Reading) -> frozenset[str]:
 
 
 def is_read(key: str, reading: Reading) -> bool:
-    """All keys beside a prompt go to the reward."""
-    return reading.kind == "prompts" or key in known_keys(reading)
+    """All keys beside a prompt go to the reward, but a spreadsheet's spare columns have no name."""
+    return (reading.kind == "prompts" and key != "") or key in known_keys(reading)
 
 
 def holds_records(keys: Collection[str], reading: Reading) -> bool:

@@ -5,6 +5,7 @@ A step samples a group of completions for each prompt, and trains on each by how
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from hotspa_jax.objectives.objective import Lesson, Objective, Pack
 from hotspa_jax.objectives.policy import Policy
 from hotspa_jax.objectives.rollouts import Rollouts, spread
 
+log = logging.getLogger("hotspa_jax")
 LEAST_SPREAD = 1e-4  # added to the rewards' standard deviation, as in TRL
 
 
@@ -48,6 +50,7 @@ class Grpo(Objective):
     def __init__(self, config: GrpoConfig, rollouts: Rollouts) -> None:
         self._config = config
         self._rollouts = rollouts
+        self._has_drawn = False
         self.updates = config.num_iterations
         self.needs_reference = config.beta > 0
         self.scores = self.needs_reference or self.updates > 1
@@ -77,6 +80,9 @@ class Grpo(Objective):
         step = policy.steps_done + 1
         rollout = self._rollouts.draw(policy, corpus, batch.numbers, config.group, step)
         advantages = advantages_of(rollout.rewards, config.scale_rewards)
+        if not (self._has_drawn or advantages.any()):
+            log.warning("in step %d each group's rewards are equal, so it teaches nothing; look at samples/", step)
+        self._has_drawn = True
         self._rollouts.show(rollout, advantages, step)
         documents = policy.corpus_of(rollout.documents(without_cut_off=config.mask_truncated_completions))
         metrics = rollout.metrics()

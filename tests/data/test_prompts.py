@@ -67,7 +67,11 @@ def test_tables_hold_pairs_and_all_columns_of_prompts(opened, write):
     records = [PAIR | {"Level": "3"}, {"prompt": "a, b", "chosen": '"c"', "rejected": "", "Level": "=1"}]
     text = io.StringIO()
     csv.writer(text, delimiter=";").writerows([["Prompt", "Chosen", "Rejected", "Level"], *map(dict.values, records)])
-    paths = [write("a.jsonl", records), write("a.csv", "\ufeff" + text.getvalue()), write("a.parquet", b"")]
+    paths = [
+        write("a.jsonl", records),
+        write("a.csv", "\ufeff" + text.getvalue().replace("\r\n", ";;\r\n")),
+        write("a.parquet", b""),
+    ]
     pq.write_table(pa.Table.from_pylist(records), paths[2])
     assert len({opened("pairs", path).digest for path in paths}) == 1
     for path in paths:

@@ -119,7 +119,7 @@ def constant(completions, **columns):
     return np.full(len(completions), 0.1)
 
 
-def test_chats_from_a_file_with_equal_rewards_reach_the_report_as_text(tmp_path, monkeypatch):
+def test_chats_from_a_file_with_equal_rewards_reach_the_report_as_text(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(cases, "CALLS", [])
     chat = [{"role": "user", "content": "<b>&"}]
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": chat, "answer": [4]}) + '\n{"prompt": "2+2"}\n')
@@ -131,6 +131,7 @@ def test_chats_from_a_file_with_equal_rewards_reach_the_report_as_text(tmp_path,
     [step] = tiny.metrics(tmp_path / "run")
     assert (step["loss"], step["grad_norm"], step["skipped"], step["frac_reward_zero_std"]) == (0, 0, False, 1)
     assert [step["reward"], step["eval_reward"], -step["eval_loss"]] == pytest.approx([0.1] * 3)
+    assert "rewards are equal, so it teaches nothing" in caplog.text
     completions, columns = cases.CALLS[1]
     assert columns["prompts"] == [chat] * 3 + ["2+2"] * 3 and columns["answer"] == [[4]] * 3 + [None] * 3
     assert completions[0][0]["role"] == "assistant" and isinstance(completions[3], str)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 import math
 import shlex
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,8 @@ from hotspa_jax.tools.plan.command import Line, Request, Throughput, table
 ALL_ORDERS = 6  # each order of the nodes is a search of its own
 MOST_CPU_DEVICES = 256  # that a config takes
 
+log = logging.getLogger("hotspa_jax")
+
 
 class TrainingTask:
     def __init__(self, values: dict[str, Any], request: Request) -> None:
@@ -51,6 +54,8 @@ class TrainingTask:
         if planner.cluster is None:
             raise InputError("--cluster FILE is required, unless the config has planner.cluster")
         cluster = read_cluster(planner.cluster)
+        if config.objective.name != "next_token":
+            log.warning("times and prices leave out the scoring and sampling of objective %s", config.objective.name)
         self._model = model_of(config)
         longest = own.max_len if own.buckets else self._model.context
         config = with_its_tokenizer(config).model_copy(update={"planner": planner}).for_context(longest)
