@@ -78,7 +78,8 @@ def compare(name: str, config: Config, gpus: int) -> dict[str, dict[str, float]]
             for number, (stage, own) in enumerate(zip(stages, compiled["stages"], strict=True)):
                 peaks[f"{name}, stage {number}, {own['strategy']}"] = stage.memory.peak, own["peak_bytes"]
         else:
-            peaks[f"{name}, {bucket.max_len}, {bucket.strategy}"] = memory.of(bucket).peak, compiled["peak_bytes"]
+            predicted = memory.of(bucket, is_home=len(buckets) == 1).peak
+            peaks[f"{name}, {bucket.max_len}, {bucket.strategy}"] = predicted, compiled["peak_bytes"]
     most, compiled = np.max(list(peaks.values()), axis=0)
     if len(buckets) > 1:
         peaks[f"{name}, whole step"] = most, report["peak_bytes"]

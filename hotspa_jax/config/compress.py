@@ -38,7 +38,7 @@ class CompressConfig(Section):
     @classmethod
     def _sparsity_is_a_pattern_or_a_share(cls, sparsity: Any) -> Any:
         if sparsity not in (None, "2:4") and not (type(sparsity) is float and 0 < sparsity < 1):
-            raise ValueError(f'should be "2:4", in quotes, or a share between 0 and 1, such as 0.5, got {sparsity!r}')
+            raise ValueError(f'should be "2:4" or a share between 0 and 1, such as 0.5, got {sparsity!r}')
         return sparsity
 
     @model_validator(mode="after")

@@ -47,8 +47,11 @@ class MemoryModel:
     data: DataConfig
     devices: int
 
-    def of(self, bucket: Bucket, layers: int | None = None) -> Memory:
-        """Of one shared program, where each GPU holds what the largest stage needs. `layers` stands in for its own."""
+    def of(self, bucket: Bucket, layers: int | None = None, is_home: bool = False) -> Memory:
+        """Of one shared program, where each GPU holds what the largest stage needs. `layers` stands in for its own.
+
+        `is_home` says that the home layout is known to follow this bucket's.
+        """
         shape = self.shape
         strategy = bucket.strategy
         layers = layers or max(strategy.layers_per_stage)
@@ -56,10 +59,12 @@ class MemoryModel:
         working = layers * self.own_layer(strategy) + self.working_tables(strategy, True, True)
         kept = self._kept(bucket, layers)
         in_switch = self.in_switch(strategy, layers)
-        if self.devices == 1:  # it works on frozen and compressed weights where they lie, and no switch copies them
-            in_place = shape.frozen_bytes(self.itemsize, layers, True, True) + self._cast(layers)
-            working -= in_place
-            in_switch *= not in_place
+        if self.devices == 1 or (is_home and strategy.tp * strategy.fsdp == self.devices):
+            # With no replicas, it works on frozen and compressed weights where they lie. fsdp does not split tables.
+            in_place = shape.frozen_bytes(self.itemsize, layers, strategy.fsdp == 1, strategy.fsdp == 1)
+            in_place += self._cast(layers)
+            working -= in_place / self.devices
+            in_switch = 0 if in_place else in_switch
         passing = max(self.in_loss(bucket), self.in_layer(bucket), in_switch - kept)
         return Memory(resident, working, kept, passing)
 

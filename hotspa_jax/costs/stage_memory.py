@@ -56,7 +56,12 @@ def memory_by_program(memory: MemoryModel, bucket: Bucket, home: AnyPlacement) -
     strategy = bucket.strategy
     resident = _resident(memory, home)
     if not strategy.pipelines:
-        return [ProgramMemory(tuple(range(memory.devices)), memory.of(bucket)._replace(resident=float(resident.max())))]
+        is_home = isinstance(home, Placement) and (home.size(home.tp), home.size(home.fsdp)) == (
+            strategy.tp,
+            strategy.fsdp,
+        )
+        own = memory.of(bucket, is_home=is_home)._replace(resident=float(resident.max()))
+        return [ProgramMemory(tuple(range(memory.devices)), own)]
     rounds = rows_per_call(bucket, memory.data)
     found = []
     for pipeline in strategy.pipelines:

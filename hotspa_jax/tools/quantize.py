@@ -13,6 +13,7 @@ from hotspa_jax.checkpoint.checkpoints import Checkpoint
 from hotspa_jax.checkpoint.resume import data_rules
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.config.compress import CompressConfig
+from hotspa_jax.config.objective import NextTokenConfig
 from hotspa_jax.console import RunConsole
 from hotspa_jax.data.corpus import cache_dir_of, corpus_for
 from hotspa_jax.data.tokenizer import run_tokenizer
@@ -181,6 +182,8 @@ def _sample(run: StoredRun, files: Sequence[str], tokens: int) -> list[np.ndarra
         if files or not cache_dir_of(config).exists():
             own |= {"files": tuple(files) or config.data.files, "cache_dir": Path(scratch), "overlong": "truncate"}
         config = config.model_copy(update={"data": config.data.model_copy(update=own)})
+        if files:  # they hold documents, whatever the run's objective reads
+            config = config.model_copy(update={"objective": NextTokenConfig()})
         rules = data_rules(run.checkpoint.record)
         try:
             corpus = corpus_for(config, run.architecture.vocab_size, RunConsole(quiet=True), rules=rules)

@@ -22,10 +22,22 @@ SEVEN_B = str(Path(__file__).parents[2] / "configs" / "llama2-7b-8gpu.yaml")
 GIB = 2**30
 
 
-def check(gpu, *overrides, config=SEVEN_B):
+def check(gpu, *overrides, config=SEVEN_B, gpus=8):
     if missing_compiler() and not os.environ.get("CI"):
         pytest.skip('needs pip install ".[check]"')
-    command = [sys.executable, "-m", "hotspa_jax", "check", "--config", config, "--gpu", gpu, "--gpus", "8", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "hotspa_jax",
+        "check",
+        "--config",
+        config,
+        "--gpu",
+        gpu,
+        "--gpus",
+        str(gpus),
+        "--json",
+    ]
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     done = subprocess.run([*command, *overrides], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -126,3 +138,20 @@ def test_a_share_of_memory_that_is_no_share_is_refused(capsys, monkeypatch):
 def test_gpus_that_do_not_fit_the_buckets_are_refused(capsys):
     assert main(["check", "--config", SEVEN_B, "--gpu", "h100", "--gpus", "16"]) == 2
     assert "takes 8 devices, but the job has 16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("size", "most"),
+    [pytest.param("8b", 12, marks=pytest.mark.slow), pytest.param("70b", 71, marks=pytest.mark.exhaustive)],
+)
+def test_qlora_fits_one_gpu_as_the_planner_predicts(size, most):
+    """70B has two buckets, neither of which may be charged for a copy of the frozen weights."""
+    path = str(Path(SEVEN_B).with_name(f"llama3-{size}-qlora-1gpu.yaml"))
+    overrides = ["buckets=[{max_len: 1024, remat: full}, {max_len: 4096, remat: full}]"] if size == "70b" else []
+    _, report = check("h100", *overrides, config=path, gpus=1)
+    assert report["fits"] and report["pool_bytes"] < most * GIB
+    config = load_config(path)
+    model = resolve_architecture(config.model)
+    [bucket] = resolve_buckets(config.buckets, 1, model)
+    predicted = MemoryModel(shape_of(model), 2, "adamw", config.data, 1).of(bucket).peak
+    assert predicted == pytest.approx(report["peak_bytes"], rel=0.05)
