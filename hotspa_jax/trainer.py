@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from hotspa_jax.checkpoint import compile_cache
 from hotspa_jax.checkpoint.checkpoints import Record
 from hotspa_jax.checkpoint.lifecycle import RunFolder
 from hotspa_jax.checkpoint.resume import data_rules
@@ -36,6 +37,7 @@ from hotspa_jax.monitor.compiles import record_compiles
 from hotspa_jax.monitor.dashboards import Dashboards
 from hotspa_jax.monitor.display import describe, device_count, progress, route_table, weight_count
 from hotspa_jax.monitor.divergence import Divergence
+from hotspa_jax.monitor.idle_keys import Setting, warn_of_idle_keys
 from hotspa_jax.monitor.metrics import Metrics, batch_metrics, usage
 from hotspa_jax.monitor.observe import profiled
 from hotspa_jax.monitor.stop_token import warn_of_unlearnable_stop
@@ -105,6 +107,14 @@ class Trainer:
         buckets = () if restarts.has_other_hosts() else resolve_buckets(config.buckets, len(devices), model)
         check_context(model, config.max_len)
         self._objective = objective_for(config, loss)
+        setting = Setting(
+            hosts=len(set(self._hardware.hosts)),
+            caches_elsewhere=compile_cache.is_off_or_elsewhere(),
+            own_optimizer=optimizer is not None,
+            own_loss=loss is not None,
+            own_documents=documents is not None,
+        )
+        warn_of_idle_keys(config, model, setting)
 
         with _own_settings(), self._folder.opening(model, reads_files=documents is None) as stored:
             self._kernel = kernel_of_job(config.attention, devices, DTYPES[config.precision], model)

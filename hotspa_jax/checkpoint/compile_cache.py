@@ -42,6 +42,10 @@ def disable_cache() -> None:
     reset_cache()
 
 
+def is_off_or_elsewhere() -> bool:
+    return not jax.config.jax_enable_compilation_cache or bool(jax.config.jax_compilation_cache_dir)
+
+
 def cache_folder(default: Location) -> str:
     """Choose the cache's folder. The user's own setting of JAX wins over `default`."""
     return jax.config.jax_compilation_cache_dir or str(default.resolve())

@@ -31,16 +31,27 @@ WITH_STAGES = ("max_len", "remat", "row_tokens", "stages", "schedule")  # the ke
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "adamw8bit"] = "adamw"
+    name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     lr: NonNegativeFloat = 3e-4
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
+    momentum: Beta = 0.95  # Muon's
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: PositiveFloat | None = 1.0
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 0
+    decay_steps: PositiveInt | None = None  # the last ones, under wsd; by default a tenth of the run
     min_lr: NonNegativeFloat = 0.0
+    lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)  # by patterns of names; the last match wins
     max_skipped: PositiveInt = 10  # steps in a row with a non-finite gradient that stop the job
+
+    @field_validator("lr_scales", mode="before")
+    @classmethod
+    def _patterns_with_numbers(cls, scales: Any) -> Any:
+        scales = {} if scales is None else scales
+        if not isinstance(scales, Mapping) or any(isinstance(scale, bool | Mapping) for scale in scales.values()):
+            raise ValueError(f"should give each pattern a number, as in {{mlp.up_proj: 0.5}}, got {scales!r}")
+        return scales
 
     @model_validator(mode="after")
     def _decays_downward(self) -> Self:

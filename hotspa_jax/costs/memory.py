@@ -16,7 +16,8 @@ from hotspa_jax.model.packed import PackedRow
 from hotspa_jax.model.vocabulary import LOGITS_PER_CHUNK
 from hotspa_jax.primes import prime_factors
 
-OPTIMIZER_BYTES = {"adamw": 8.0, "adamw8bit": 2.07}  # for each trained weight
+# For each trained weight of a layer, and of the embedding or the head.
+OPTIMIZER_BYTES = {"adamw": (8.0, 8.0), "adamw8bit": (2.07, 2.07), "muon": (4.0, 8.0)}
 # Inside a layer with experts: arrays with a row for each choice, and further bytes for each of the experts' weights.
 CHOICE_COPIES = 4
 EXPERT_BYTES = 3
@@ -65,14 +66,25 @@ class MemoryModel:
             in_place += self._cast(layers)
             working -= in_place / self.devices
             in_switch = 0 if in_place else in_switch
-        passing = max(self.in_loss(bucket), self.in_layer(bucket), in_switch - kept)
+        passing = max(self.in_loss(bucket), self.in_layer(bucket), in_switch - kept, self._in_update() - working - kept)
         return Memory(resident, working, kept, passing)
 
     def resident(self, layers: int, is_first: bool, is_last: bool) -> float:
         """At the home of these layers and ends: master weights, the optimizer's state, and frozen weights."""
         kept = layers, is_first, is_last
-        trained = (4 + OPTIMIZER_BYTES[self.optimizer]) * self.shape.trained_by(*kept)
+        in_layers, in_tables = OPTIMIZER_BYTES[self.optimizer]
+        trained = (4 + in_layers) * self.shape.trained_by(*kept)
+        trained += (in_tables - in_layers) * self.shape.trained_by(0, is_first, is_last)
         return trained + self.shape.frozen_bytes(self.itemsize, *kept) + self._cast(layers)
+
+    def _in_update(self) -> float:
+        """The gradient at home and, under Muon, a device's whole matrices before and after, with one at work."""
+        shape = self.shape
+        if self.optimizer != "muon" or shape.adapters:
+            return 0
+        matrix = shape.hidden * shape.mlp / max(shape.per_token, 1)
+        own = -(-shape.layers * max(shape.experts, 1) // self.devices)
+        return 4 * (shape.trained_weights / self.devices + (2 * own + 2) * matrix)
 
     def _cast(self, layers: int) -> float:
         """The compressed copy, which lies at home for as long as a step's buckets run."""

@@ -28,7 +28,7 @@ STEP_FIELDS = (
     *("seconds", "reduce_seconds", "update_seconds", "compiles", "state_bytes", "mfu", "peak_memory_bytes"),
     *("aux_loss", "expert_load", "reward", "eval_reward", "kl", "judge/unreadable"),
     *("rewards/margins", "rewards/accuracies", "eval_rewards/margins", "eval_rewards/accuracies"),
-    *("completions/mean_length", "completions/clipped_ratio"),
+    *("completions/mean_length", "completions/clipped_ratio", "time"),
 )
 BUCKET_FIELDS = ("max_len", "documents", "seconds", "switch_seconds", "idle")
 BUCKET = pa.struct([*((name, pa.float64()) for name in BUCKET_FIELDS), ("strategy", pa.string())])

@@ -11,11 +11,13 @@ import numpy as np
 from rich.filesize import decimal
 from ruamel.yaml import YAML
 
+from hotspa_jax.checkpoint.starts import Start, read_starts
 from hotspa_jax.monitor.samples import Sample, as_text, read_samples, sampled_steps
 from hotspa_jax.storage import Location
 from hotspa_jax.tools.report.charts import Axis, Chart, Series, Show, duration, lines, percent, short, stacks, step_axis
 from hotspa_jax.tools.report.history import Columns, History, Setup, read_history, read_setup, read_steps
 from hotspa_jax.tools.report.parts import Part, bucket_colors, find_parts, timed_steps
+from hotspa_jax.tools.report.restarts import find_restarts, training_time
 from hotspa_jax.tools.report.timeline import Timeline, draw_timeline
 
 log = logging.getLogger("hotspa_jax")
@@ -26,6 +28,7 @@ def render(folder: Location) -> str:
     setup = read_setup(folder)
     steps = _derive(history.steps)
     parts = find_parts(history)
+    starts = read_starts(folder)
     x = step_axis(steps["step"])
     timed = steps["step"][timed_steps(history)]
     pages = jinja2.Environment(
@@ -39,7 +42,8 @@ def render(folder: Location) -> str:
     return pages.get_template("page.html").render(
         name=folder.resolve().name,
         facts=list(_facts(steps, setup)),
-        figures=list(_figures(steps, parts)),
+        figures=list(_figures(steps, parts, starts)),
+        restarts=find_restarts(starts),
         warnings=list(_warnings(steps)),
         reward=_chart(x, steps, "reward", short, from_zero=False),
         samples=list(_samples(folder, steps)),
@@ -82,7 +86,7 @@ def _facts(steps: Columns, setup: Setup | None) -> Iterator[str]:
         yield setup.config["precision"] + (" on CPUs" if setup.config["cpu_devices"] else "")
 
 
-def _figures(steps: Columns, parts: list[Part]) -> Iterator[tuple[str, str, str]]:
+def _figures(steps: Columns, parts: list[Part], starts: list[Start]) -> Iterator[tuple[str, str, str]]:
     """Yield each headline figure's label, value and note. One that the metrics cannot give is left out."""
     known = {name: values[~np.isnan(values)] for name, values in steps.items()}
     for field, label, show in (
@@ -113,6 +117,9 @@ def _figures(steps: Columns, parts: list[Part]) -> Iterator[tuple[str, str, str]
         yield "Switching", percent(_switching(parts).sum() / total), f"of the time{moved}"
     if len(known["peak_memory_bytes"]):
         yield "Peak memory", decimal(round(known["peak_memory_bytes"].max())), "on one device"
+    if times := training_time(starts, steps):
+        trained, wall = times
+        yield "Time in training", percent(trained / wall), f"of {duration(wall)} since the first start"
 
 
 def _warnings(steps: Columns) -> Iterator[str]:
