@@ -111,7 +111,6 @@ class Trainer:
             hosts=len(set(self._hardware.hosts)),
             caches_elsewhere=compile_cache.is_off_or_elsewhere(),
             own_optimizer=optimizer is not None,
-            own_loss=loss is not None,
             own_documents=documents is not None,
         )
         warn_of_idle_keys(config, model, setting)

@@ -25,7 +25,6 @@ class Setting(NamedTuple):
     hosts: int
     caches_elsewhere: bool = False  # the compile cache is off, or JAX's own setting names its folder
     own_optimizer: bool = False
-    own_loss: bool = False
     own_documents: bool = False
 
 
@@ -44,7 +43,7 @@ def idle_keys(config: Config, model: Architecture, setting: Setting) -> Found:
         yield from _given(config.optimizer, "optimizer.", keys, "beside the caller's own optimizer")
     else:
         yield from _of_optimizer(config.optimizer, model)
-    yield from _of_objective(config, setting.own_loss)
+    yield from _of_objective(config)
     yield from _of_buckets(config)
     if not config.eval.files:
         yield from _given(config.eval, "eval.", ["every", "max_documents"], "on training without eval.files")
@@ -77,12 +76,9 @@ def _of_optimizer(optimizer: OptimizerConfig, model: Architecture) -> Found:
         left -= matched
 
 
-def _of_objective(config: Config, own_loss: bool) -> Found:
+def _of_objective(config: Config) -> Found:
     objective = config.objective
-    if own_loss:
-        keys = [key for key in type(objective).model_fields if key != "name"]
-        yield from _given(objective, "objective.", keys, "beside the caller's own loss")
-    elif isinstance(objective, GrpoConfig):
+    if isinstance(objective, GrpoConfig):
         if objective.num_iterations == 1:
             reason = "with num_iterations: 1, where every ratio is 1"
             yield from _given(objective, "objective.", ["epsilon", "epsilon_high"], reason)

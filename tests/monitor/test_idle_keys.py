@@ -5,7 +5,7 @@ import pytest
 
 from hotspa_jax import Trainer
 from hotspa_jax.config import Config
-from hotspa_jax.model.llama import LlamaConfig
+from hotspa_jax.model.llama import Llama
 from hotspa_jax.monitor.idle_keys import Setting, idle_keys
 from tests import tiny
 
@@ -16,7 +16,7 @@ STAGES = [{"devices": 1, "layers": 1, "remat": "none"}]
 def found(changes, **setting):
     config = tiny.config("run", changes)
     spelled_out = Config.parse(config.model_dump(mode="json"), "a checkpoint")
-    model = LlamaConfig(**config.model)
+    model = Llama(**config.model)
     keys = [
         [key for key, _ in idle_keys(each, model, Setting(**{"hosts": 2} | setting))] for each in (config, spelled_out)
     ]
@@ -47,10 +47,10 @@ def test_a_key_is_named_only_where_it_has_no_effect(key, value, without_effect, 
 
 
 def test_the_caller_and_the_hosts_leave_keys_without_effect():
-    changes = {"objective.z_loss": 0.1, "reduce_between_hosts": "bf16", "compile_cache": "cache"}
+    changes = {"reduce_between_hosts": "bf16", "compile_cache": "cache"}
     assert found(changes) == []
-    setting = {"hosts": 1, "caches_elsewhere": True, "own_loss": True, "own_documents": True}
-    assert found(changes, **setting) == ["objective.z_loss", "data.files", "reduce_between_hosts", "compile_cache"]
+    setting = {"hosts": 1, "caches_elsewhere": True, "own_documents": True}
+    assert found(changes, **setting) == ["data.files", "reduce_between_hosts", "compile_cache"]
 
 
 def test_the_trainer_warns_of_the_rate_beside_the_callers_optimizer(fresh, caplog):

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hotspa_jax.checkpoint.starts import Start, add_start
 from hotspa_jax.cli import main
 from hotspa_jax.dispatch.assignment import PlacedRow
+from hotspa_jax.distributed.restarts import Failure
 from hotspa_jax.meshes.lanes import RowShape
 from hotspa_jax.monitor.timeline import timeline
 from hotspa_jax.tools.report import history
@@ -93,6 +95,23 @@ def test_the_summary_and_the_charts_hold_the_runs_numbers(tmp_path):
     assert loss == ["step 1\nTraining 6", "step 2\nTraining 3\nHeld out 2", "step 3\nTraining 2"]
     assert throughput == ["step 2\nThroughput 200", "step 3\nThroughput 200"]
     assert padding[-1] == "step 3\nPadding 10%"
+
+
+def test_restarts_are_listed_with_the_share_of_the_time_that_trained(tmp_path):
+    lost, killed = Failure(1030.0, "lost <gpu-2>"), Failure(1040.0, "process 1 died")
+    add_start(tmp_path, Start(1000.0, 1, 1020.0, 16, ()))
+    add_start(tmp_path, Start(1045.0, 3, 1060.0, 8, (lost, killed)))
+    add_start(tmp_path, Start(1070.0, 4, 1075.0, 8, (lost, killed)))  # its launcher's failures are known
+    seconds_and_ends = (18, 1020), (5, 1025), (12, 1060), (5, 1075), (5, 1080)
+    write(tmp_path, [step(n, seconds=s, time=end) for n, (s, end) in enumerate(seconds_and_ends, start=1)])
+    text = report(tmp_path).text
+    assert "Time in training 31.2%" in text  # 5 steps of 5 s, in 80 s
+    assert (
+        "lost <gpu-2> 1970-01-01 00:17:10 failed again before a step process 1 died 1970-01-01 00:17:20 2 8 20 s "
+        "started again 1970-01-01 00:17:50 3 8 5 s"
+    ) in text
+    (tmp_path / "starts.json").write_text('{"format": 1, "starts": 3}')
+    assert "Restarts" not in report(tmp_path).text
 
 
 def test_time_follows_buckets_that_change_on_a_resume(tmp_path):
