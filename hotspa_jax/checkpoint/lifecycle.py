@@ -130,7 +130,7 @@ class RunFolder:
                 self._generation = self.stored.record.generation
             elif self._origin:
                 self.earlier = EarlierRun(self._origin, self.config, architecture)
-                self._generation = self.earlier.record.generation
+                self._generation = self.earlier.record.generation or {}
             elif source := self.config.model.get("from_pretrained"):
                 with peers.together():
                     self._generation = generation_settings(source)

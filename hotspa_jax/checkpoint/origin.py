@@ -33,6 +33,7 @@ class Origin:
     run: str  # as the config names it
     architecture: dict[str, Any]
     has_optimizer: bool  # under `continue_from`
+    pretrained: str | None = None  # the model that a chain of `continue_from` began with, for an adapter's export
     step: int | None = None  # known once its checkpoint is opened
 
     @property
@@ -58,14 +59,20 @@ def resolve_model(config: Config, own: Sequence[Manifest] = ()) -> tuple[Config,
         records = [manifest["architecture"] for manifest in own]
         return config, architecture_of_run(config.model, records, functools.partial(extended_size, config)), None
 
-    origin = Origin(
-        config.continue_from or config.model["from_pretrained"], {}, has_optimizer=bool(config.continue_from)
-    )
+    source = config.continue_from or config.model["from_pretrained"]
+    origin = Origin(source, {}, has_optimizer=bool(config.continue_from))
     folder, manifest = _find(origin)
-    origin = dataclasses.replace(origin, architecture=dict(with_new_fields(manifest["architecture"])))
+    pretrained = pretrained_model(manifest["config"], manifest.get("origin")) if origin.has_optimizer else None
+    architecture = dict(with_new_fields(manifest["architecture"]))
+    origin = dataclasses.replace(origin, architecture=architecture, pretrained=pretrained)
     tokenizer = _tokenizer_of(folder, manifest)
     model = _laid_over(config.model, origin, _count_tokens(config, tokenizer, origin))
-    return _with_tokenizer(config, tokenizer), model, origin
+    return _with_tokenizer(config, tokenizer), model, None if own else origin
+
+
+def pretrained_model(settings: Mapping[str, Any], origin: Mapping[str, Any] | None) -> str | None:
+    """The model that a stored run's adapters belong to, by its record. None if that is random, or another run."""
+    return origin.get("pretrained") if origin else settings["model"].get("from_pretrained")
 
 
 def starts_from_a_run(config: Config) -> bool:

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 
 from hotspa_jax import storage
 from hotspa_jax.checkpoint.checkpoints import Checkpoint
+from hotspa_jax.checkpoint.origin import pretrained_model
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.data.chats import ChatTemplate
 from hotspa_jax.data.tokenizer import KEPT, Tokenizer, TokenizerFiles, run_tokenizer, tokenizer_name
@@ -152,9 +153,13 @@ def _require_finite(name: str, tensor: np.ndarray) -> None:
 def _base_of_adapter(run: StoredRun) -> tuple[str | None, bool]:
     """The name by which PEFT finds the base model, and whether the run has added tokens to that."""
     model = run.architecture.as_merged
+    record = run.checkpoint.record
     try:
-        if not (source := run.config.model.get("from_pretrained")):
-            raise InputError("the run began with random weights")
+        if not (source := pretrained_model(record.config, record.origin)):
+            began = (
+                f"from {record.origin['run']}, so export that as the base" if record.origin else "with random weights"
+            )
+            raise InputError(f"the run began {began}")
         name = base_model(source)
         base = resolve_architecture({"from_pretrained": name})
     except InputError as error:

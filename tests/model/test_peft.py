@@ -81,6 +81,14 @@ def test_new_tokens_start_as_the_mean_are_trained_and_resume(grown):
     np.testing.assert_array_equal(Trainer(trainer.config, documents=documents).model.embed_tokens.weight[...], table)
 
 
+def test_the_adapter_of_a_later_stage_names_the_first_ones_base(grown, tmp_path):
+    root, _, documents, *_ = grown
+    Trainer(config_for(tmp_path / "run", {}, continue_from=str(root / "run")), documents=documents).fit()
+    assert run_export(tmp_path / "run", tmp_path / "adapter", "--adapter") == 0
+    first, second = (json.loads((x / "adapter/adapter_config.json").read_text()) for x in (root, tmp_path))
+    assert second == first
+
+
 def test_another_tokenizer_grows_nothing(grown, tmp_path):
     write_tokenizer(tmp_path / "other", [f"v{n}" for n in range(120)])
     data = {"batch_documents": 1, "tokenizer": str(tmp_path / "other")}

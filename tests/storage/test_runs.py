@@ -137,15 +137,20 @@ def test_a_save_outlasts_a_restart_of_the_server(uploaded, unbroken, server, mon
 def test_two_processes_share_no_disk(bucket, unbroken, tmp_path):
     (bucket / "data.jsonl").write_bytes(tiny.DOCUMENTS.read_bytes())
     run = bucket / "run"
-    for steps in 4, 8:
-        changes = {"steps": steps, "cpu_devices": 1, "data.files": [f"{bucket}/data.jsonl"]}
-        command = [sys.executable, "-m", "hotspa_jax", "launch", "--processes=2", *tiny.arguments(run, changes)[2:]]
+    small_saves = {"checkpoint": {"every": "1ms", "host_memory": "1 kB"}}
+    stage = {"steps": 1, "continue_from": f"{run}/checkpoints/step-00000007", "optimizer.lr": 0}
+    for folder, changes in (run, {"steps": 4}), (run, {"steps": 8} | small_saves), (bucket / "stage", stage):
+        changes |= {"cpu_devices": 1, "data.files": [f"{bucket}/data.jsonl"]}
+        command = [sys.executable, "-m", "hotspa_jax", "launch", "--processes=2", *tiny.arguments(folder, changes)[2:]]
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stdout + done.stderr
     assert np.array(tiny.results(run)) == pytest.approx(np.array(unbroken), rel=1e-5)
     files = storage.read_json(run / "checkpoints/step-00000008/checkpoint.json")["files"]
     written = [sum(size for name, (size, _) in files.items() if f"process_{n}/" in name) for n in (0, 1)]
     assert 0.8 < written[0] / written[1] < 1.25
+    earlier, later = StoredRun(stage["continue_from"]), StoredRun(bucket / "stage")
+    like = earlier.like(["embed_tokens.weight"], jax.devices()[0])
+    jax.tree.map(np.testing.assert_array_equal, earlier.weights(like), later.weights(like))
 
 
 @pytest.mark.slow
