@@ -23,7 +23,7 @@ def counting(draw: random.Random) -> str:
 def main(overrides: list[str]) -> None:
     draw = random.Random(0)
     documents, held_out = [counting(draw) for _ in range(1000)], [counting(draw) for _ in range(50)]
-    config = load_config(DEMO, ["output_dir=runs/research", "steps=60", *overrides])
+    config = load_config(DEMO, ["output_dir=runs/research", "steps=60", "optimizer={}", "data.files=[]", *overrides])
     # Layers are stacked, so choose weights by name and not by their count of dimensions.
     lion = optax.lion(1e-3, weight_decay=0.1, mask=lambda weights: {name: "norm" not in name for name in weights})
     trainer = Trainer(config, optimizer=lion, documents=documents)

@@ -127,7 +127,8 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], *sections: str) -> 
 def _known(new: Any, old: Any) -> Any:
     """`new` without the keys that were added to the program after `old` was stored."""
     if isinstance(new, Mapping) and isinstance(old, Mapping):
-        return {key: _known(value, old[key]) for key, value in new.items() if key in old}
+        known = {key: _known(value, old[key]) for key, value in new.items() if key in old}
+        return known | {key: new[key] for key in known.keys() & {"lr_scales"}}  # whose keys are the user's
     return new
 
 

@@ -34,7 +34,7 @@ def stopping_early(status: int) -> Iterator[None]:
         os.set_blocking(wake_up, False)
         watcher = threading.Thread(target=_watch, args=(signals, status), name="early stop", daemon=True)
         watcher.start()
-        undo.callback(watcher.join)
+        undo.callback(watcher.join, LINGER_SECONDS)  # it may be asking a process 0 that is gone
         undo.callback(os.close, wake_up)
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False))
         undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _leave_to_the_watcher))
@@ -52,7 +52,7 @@ def _watch(signals: int, status: int) -> None:
     while not stop.has_stepped.is_set():
         if select.select([signals], [], [], POLL_SECONDS)[0]:
             numbers = os.read(signals, 64)
-            if not numbers:
+            if not numbers or stop.has_stepped.is_set():
                 return
             if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is _leave_to_the_watcher:
                 _exit(status)

@@ -51,10 +51,15 @@ def test_its_qwen3_trains_on_its_chats_and_exports(monkeypatch, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_its_research_loop_lowers_the_held_out_loss(monkeypatch, capsys):
+def test_its_research_loop_lowers_the_held_out_loss(monkeypatch, capsys, caplog):
     run_example(monkeypatch, "research_loop.py", "steps=10", "cpu_devices=1", "buckets=[{max_len: 64}]", *SMALL)
     before, after = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "held-out" in line)
     assert after < before
+    assert caplog.messages == [
+        "optimizer.lr, optimizer.warmup_steps, optimizer.min_lr have no effect beside the caller's own optimizer",
+        "data.files has no effect beside the caller's own documents",
+    ]
+    caplog.clear()
 
 
 def test_a_model_written_after_its_neox_computes_what_the_built_in_one_does():
