@@ -36,12 +36,13 @@ def _train(arguments: argparse.Namespace) -> bool:
     config = load_config(arguments.config, arguments.overrides)
     if not config.data.files:  # only the library can do without
         raise missing_files()
-    if find_rank(os.environ):
-        os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")  # it would take SIGTERM for itself
-        if config.cpu_devices and sys.stdout:
-            _mute_native_output()
+    if config.cpu_devices and find_rank(os.environ) and sys.stdout:
+        _mute_native_output()
+    import jax
+
     from hotspa_jax.trainer import Trainer
 
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
     trainer = Trainer(config)
     trainer.fit()
     return trainer.steps_done >= trainer.steps

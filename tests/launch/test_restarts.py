@@ -154,7 +154,8 @@ sys.exit(cli.main(["train", "--stop-status=9", *sys.argv[1:]]))
 """
     command = sys.executable, "-c", script, *tiny.arguments(tmp_path / "run", {"cpu_devices": 1})[2:]
     job = {"HOTSPA_PROCESSES": 2, "HOTSPA_COORDINATOR": f"127.0.0.1:{free_port()}"}
-    for result in map(finish, [start(*command, HOTSPA_PROCESS_ID=n, **job) for n in range(2)]):
+    for process in [start(*command, HOTSPA_PROCESS_ID=n, **job) for n in range(2)]:
+        result = finish(process, timeout=300)
         assert (result.returncode, result.stderr) == (9, "stopped during start-up; run again to go on\n")
 
 
