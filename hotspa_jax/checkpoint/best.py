@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 log = logging.getLogger("hotspa_jax")
+SIZES = ("eval_targets", "eval_pairs", "eval_prompts")  # each objective logs one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Best:
 
     steps: tuple[int, ...] = ()  # the best first
     losses: tuple[float, ...] = ()
-    targets: int | None = None  # of the held-out documents. If that changes, so have they.
+    targets: int | None = None  # of the held-out documents, or their pairs or prompts. If that changes, so have they.
 
     def after(self, metrics: Mapping[str, Any], count: int) -> "Best":
         """The best `count`, with this step if it was evaluated and has earned it. A tie goes to the older."""
@@ -23,7 +24,7 @@ class Best:
         targets = self.targets
         loss = metrics.get("eval_loss")
         if count and loss is not None and math.isfinite(loss):
-            targets = metrics.get("eval_targets")
+            targets = next((metrics[key] for key in SIZES if key in metrics), None)
             if ranked and targets != self.targets:
                 log.warning("the held-out documents have changed, so checkpoint.keep_best ranks anew from this step")
                 ranked = []

@@ -44,6 +44,9 @@ def check_settings(stored: Checkpoint, config: Mapping[str, Any], architecture: 
     before = {"objective": {"name": "next_token"}, **stored.record.config}  # older versions had no other
     for change in _changes(before, config, "objective.name"):
         raise _refusal(stored, "was trained for another objective", change)
+    if before["objective"].get("beta") == 0:
+        for change in _changes(before, config, "objective.beta"):
+            raise _refusal(stored, "is of a run without a KL term, which keeps no reference", change)
     for change in _changes(stored.record.config, config, *STREAM):
         raise _refusal(stored, "was trained on other batches of data", change)
 

@@ -17,7 +17,7 @@ from hotspa_jax.data.cache import old_folder, open_cached
 from hotspa_jax.data.encode import Encoder
 from hotspa_jax.data.extras import Extras, Origin, by_document, digest_of, extras_of
 from hotspa_jax.data.index import Index
-from hotspa_jax.data.kinds import Parse, own_records, parse_record
+from hotspa_jax.data.kinds import Parse, checked_iterable, own_records, parse_record
 from hotspa_jax.data.mixture import Mixture
 from hotspa_jax.data.old_cache import old_digest
 from hotspa_jax.data.reading import FIRST_RULES, RULES, Place, Reading, Trap, Traps, trap_warnings
@@ -243,7 +243,7 @@ def written_by(config: Config) -> list[Written]:
         (folder, r"run\.json|plan\.(json|partial)|metrics\.jsonl(\.\d+|\.parts)?|report\.html"),
         (folder / "lease", r"\d+|clock"),
         (folder / "tensorboard", r"events\.out\.tfevents\.[^/]+"),
-        (folder, r"reference(\.[^/]+)?"),
+        (folder, r"reference\.(npz|partial)"),
         (folder / "samples", r"step-\d[^/]*"),
         (folder / "wandb", r"[^/]+"),
         (folder / KEPT, r"[^/]+"),
@@ -276,9 +276,8 @@ def open_corpus(
     if documents is None and not config.files:
         raise missing_files(key)
     if documents is not None:
-        if isinstance(documents, Iterator) and (wants_extras or kind == "prompts"):
-            documents = list(documents)  # they are read twice
-        own = documents
+        # They are then read twice, and a second pass over a loader may come in another order.
+        own = list(checked_iterable(documents)) if wants_extras or kind == "prompts" else documents
         encoder = Encoder(_loaded(tokenizer), vocab_size, _own_place, "documents")
         memory = MemoryStore(own_records(own, reading, encoder.traps, parse_record), encoder)
         _warn_of_traps(memory, _own_place, wants_extras)

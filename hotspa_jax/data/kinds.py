@@ -60,18 +60,22 @@ def lacking(keys: list[Any], reading: Reading, noun: str) -> str:
     return f"the {noun} {', '.join(map(reprlib.repr, keys[:20])) or 'of nothing'}, but {_NAMED[reading.kind]}"
 
 
+def checked_iterable(documents: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
+        raise InputError(f"documents should be an iterable of documents, got {show(documents)}")
+    return documents
+
+
 def own_records(
     documents: Iterable[Any], reading: Reading, traps: Traps, parse: Parse[T]
 ) -> Iterator[tuple[T, int, int]]:
     """A library user's records. A document or a prompt may stand bare. Its index stands for its line."""
-    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
-        raise InputError(f"documents should be an iterable of documents, got {show(documents)}")
 
     def report(trap: Trap) -> None:
         traps.add(trap, 0, index)
 
     converted = known_keys(reading).difference(["input_ids", "extras", *TOKEN_KEYS])
-    for index, document in enumerate(documents):
+    for index, document in enumerate(checked_iterable(documents)):
         try:
             given = document if isinstance(document, Mapping) else _bare(document, reading)
             fields = {key: _as_json(value) if key in converted else value for key, value in given.items()}

@@ -43,14 +43,17 @@ class Dpo(Objective):
         return functools.partial(self._lesson, corpus, batch, pack)
 
     def evaluate(self, policy: Policy, corpus: Corpus, batches: Iterable[Batch]) -> dict[str, Any]:
-        rewards = np.concatenate([self._rewards(policy, corpus, batch.numbers) for batch in batches])
+        pairs = [batch.numbers for batch in batches]
+        rewards = np.concatenate([self._rewards(policy, corpus, own) for own in pairs])
+        rewards = rewards[_counted(corpus, np.concatenate(pairs))]
         losses, _ = self._losses_and_slopes(rewards)
         return {"loss": float(losses.mean()), **_metrics(rewards), "pairs": len(rewards)}
 
     def _lesson(self, corpus: Corpus, batch: Batch, pack: Pack, policy: Policy) -> Lesson:
-        rewards = self._rewards(policy, corpus, batch.numbers)
+        counted = _counted(corpus, batch.numbers)
+        rewards = self._rewards(policy, corpus, batch.numbers)[counted]
         losses, slopes = self._losses_and_slopes(rewards)
-        documents = corpus.documents_of(batch.numbers)
+        documents = corpus.documents_of(batch.numbers[counted])
         # The step takes a mean over targets, and DPO one over pairs.
         weights = np.outer(slopes, [1, -1]).ravel() * corpus.targets[documents].sum() / len(losses)
         value = np.asarray(losses.mean(), np.float32)
@@ -69,6 +72,12 @@ class Dpo(Objective):
         flipped = self._config.label_smoothing
         losses = -(1 - flipped) * log_expit(margins) - flipped * log_expit(-margins)
         return losses, self._config.beta * (flipped - expit(-margins))
+
+
+def _counted(corpus: Corpus, pairs: np.ndarray) -> np.ndarray:
+    """[pairs]: false where `max_len` left no token of the answers. If that is all, the step has no target."""
+    has_answers = corpus.targets[corpus.documents_of(pairs)].reshape(-1, 2).any(axis=1)
+    return has_answers if has_answers.any() else ~has_answers
 
 
 def _metrics(rewards: np.ndarray) -> dict[str, float]:

@@ -2,13 +2,15 @@
 
 import asyncio
 import copy
+import functools
 import importlib
 import inspect
 import numbers
 import operator
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,7 +95,7 @@ def _call(function: Callable[..., Any], groups: Sequence[Group], keys: list[str]
     try:
         # Copies, since a function that edited a record would change the later epochs, but not after a resume.
         result = function(**{name: [copy.deepcopy(x) for x in values] for name, values in arguments.items()})
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        result = _awaited(result) if inspect.iscoroutine(result) else result
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         origin = "" if frame.filename == __file__ else f" at {frame.filename}, line {frame.lineno}"
@@ -108,6 +110,28 @@ def _call(function: Callable[..., Any], groups: Sequence[Group], keys: list[str]
         if not isinstance(value, numbers.Real) or not abs(float(value)) <= np.finfo(np.float32).max:
             raise _Fault(f"returned {value!r:.60} for a completion, but should return a finite number", group)
     return list(map(float, values))
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    async def surviving_exit() -> Any:
+        try:
+            return await coroutine
+        except SystemExit as error:  # it would end the loop, and leave the caller waiting
+            raise RuntimeError(f"it called sys.exit({error})") from error
+
+    future = asyncio.run_coroutine_threadsafe(surviving_exit(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all steps, since a reward's client binds to the first. In a thread, since a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
 
 
 def _imported(address: str) -> Callable[..., Any]:

@@ -122,7 +122,7 @@ class Rollouts:
             max_tokens=[min(settings.max_tokens, self._max_len - len(prompt)) for prompt in prompts],
             temperature=settings.temperature,
             top_k=settings.top_k,
-            stop_ids=policy.completer.stop_ids(for_ids=all("prompt" not in corpus.columns[n] for n in numbers)),
+            stop_ids=policy.completer.stop_ids(for_ids=all(corpus.columns[n].get("prompt") is None for n in numbers)),
             seed=self._seed,
             step=step,
         )

@@ -33,10 +33,11 @@ def test_the_best_are_saved_and_kept_through_a_resume(fresh, monkeypatch):
     assert StoredRun(f"{fresh}/checkpoints/step-00000005").step == 5
 
 
-def test_losses_on_other_documents_are_not_compared(caplog):
-    best = Best().after({"step": 1, "eval_loss": 1.0, "eval_targets": 10}, 1)
-    assert best.after({"step": 2, "eval_loss": 1.0, "eval_targets": 10}, 1).steps == (1,) and not caplog.text
-    assert best.after({"step": 2, "eval_loss": 2.0, "eval_targets": 11}, 1).steps == (2,) and "anew" in caplog.text
+@pytest.mark.parametrize("size", ["eval_targets", "eval_pairs", "eval_prompts"])
+def test_losses_on_other_documents_are_not_compared(caplog, size):
+    best = Best().after({"step": 1, "eval_loss": 1.0, size: 10}, 1)
+    assert best.after({"step": 2, "eval_loss": 1.0, size: 10}, 1).steps == (1,) and not caplog.text
+    assert best.after({"step": 2, "eval_loss": 2.0, size: 11}, 1).steps == (2,) and "anew" in caplog.text
 
 
 def test_saves_by_the_clock(stored, monkeypatch):

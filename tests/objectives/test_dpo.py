@@ -42,6 +42,12 @@ def test_pairs_across_buckets_match_pytorch_and_a_resume_keeps_the_reference(tmp
     assert trainer.evaluate(swapped[18:])["rewards/margins"] == pytest.approx(
         -steps[3]["eval_rewards/margins"], rel=1e-4
     )
+    unanswered = {"prompt_ids": [1] * 256, "chosen_ids": [2], "rejected_ids": [3]}  # `max_len` cuts both answers off
+    assert trainer.evaluate([unanswered, *swapped[18:]]) == pytest.approx(trainer.evaluate(swapped[18:]), rel=1e-3)
+    expected = trainer.evaluate(swapped[18:])["loss"]
+    assert trainer.step([*swapped[18:], unanswered])["loss"] == pytest.approx(expected, rel=1e-4)
+    assert trainer.step([unanswered])["skipped"]
+    trainer.close()
     with pytest.raises(InputError, match="another objective"):
         Trainer(dpo_config(*settings, "objective={name: next_token}"))
 

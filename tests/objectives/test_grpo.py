@@ -138,6 +138,10 @@ def test_chats_from_a_file_with_equal_rewards_reach_the_report_as_text(tmp_path,
     page = Page(render(tmp_path / "run"))
     assert "user: <b>&" in page.text and "Held-out reward 0.1" in page.text and ("b", {}) not in page.tags
 
+    changes["objective"] = config.objective.model_copy(update={"beta": 0.1})
+    with pytest.raises(InputError, match=r"keeps no reference: objective.beta was 0.0 and is now 0.1; .*continue_from"):
+        Trainer(type(config).parse(dict(config) | changes, "test"))
+
 
 def test_a_prompt_without_room_for_its_completion_is_refused(tmp_path):
     with pytest.raises(

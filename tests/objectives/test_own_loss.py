@@ -5,6 +5,8 @@ import pytest
 
 from hotspa_jax import InputError, Trainer, load_config
 from hotspa_jax.config.objective import NextTokenConfig
+from hotspa_jax.console import RunConsole
+from hotspa_jax.data.corpus import corpus_for
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.model import vocabulary
 from hotspa_jax.model.loss import TokenLoss
@@ -129,3 +131,15 @@ def test_logprobs_refuses_what_would_shift_or_cut_a_document(fresh):
 def test_the_callers_loss_is_refused_beside_an_objective(tmp_path, objective):
     with pytest.raises(InputError, match="cannot go with a loss of your own"):
         Trainer(tiny.config(tmp_path, {"objective": objective}), loss=clipped_ratio)
+
+
+def test_extras_stay_with_their_documents_from_a_loader_that_shuffles_each_pass(tmp_path):
+    class Loader:
+        records = tuple({"input_ids": [n, n], "extras": {"weight": n}} for n in range(4))
+
+        def __iter__(self):
+            self.records = self.records[::-1]
+            return iter(self.records)
+
+    corpus = corpus_for(tiny.config(tmp_path), 256, RunConsole(quiet=True), Loader(), wants_extras=True)
+    assert [own["weight"] for own in corpus.extras] == [ids[0] for ids in corpus.read(range(4))] == [3, 2, 1, 0]

@@ -1,3 +1,4 @@
+import asyncio
 import sys
 
 import numpy as np
@@ -23,6 +24,10 @@ def rewards_of(monkeypatch):
 
 async def later(completions, **_):
     return list(map(len, completions))
+
+
+async def exits():
+    sys.exit(3)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +58,8 @@ def test_a_reward_takes_the_arguments_that_it_names(rewards_of, function):
         (lambda prompts: 1.0, "line 1: .* returned 1.0 for 2 completions"),
         (lambda solution: [], "line 1: .* raised TypeError: .*'solution'"),
         (lambda prompts: sys.exit(), "line 1: .* raised SystemExit"),
+        (exits, r"line 1: .* called sys.exit\(3\)"),
+        (lambda prompts: later(None), "line 1: .* raised TypeError at .*test_rewards"),
     ],
 )
 def test_a_bad_reward_names_its_record(rewards_of, function, message):
@@ -73,3 +80,19 @@ def test_rewards_are_found_in_the_working_directory_or_refused(tmp_path, monkeyp
     ]:
         with pytest.raises(InputError, match=message):
             Rewards(GrpoConfig(name="grpo", reward=address))
+
+
+def test_an_async_reward_keeps_its_client_from_step_to_step_and_runs_in_a_notebook(rewards_of):
+    one_at_a_time = asyncio.Semaphore()  # it binds to a loop, as a client's connections do
+
+    async def ask(text):
+        async with one_at_a_time:
+            return await asyncio.sleep(0, len(text))
+
+    async def reward(completions):
+        return await asyncio.gather(*map(ask, completions))
+
+    async def cell():
+        return rewards_of(reward)
+
+    assert rewards_of(reward) == rewards_of(reward) == asyncio.run(cell()) == [1, 2] * 3
