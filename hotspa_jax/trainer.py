@@ -59,8 +59,6 @@ from hotspa_jax.step.scaling import LossScale
 from hotspa_jax.step.spec import DTYPES, StepSpec
 from hotspa_jax.step.update import Outcome, TrainState, Update
 
-COUNTS = ("documents", "pairs", "prompts")  # of an evaluation, which are the same each time
-
 
 class Trainer:
     """Trains the model of `config`, running each bucket of every batch under that bucket's strategy.
@@ -177,7 +175,7 @@ class Trainer:
             try:
                 if self._held_out and self._is_due(self.config.eval.every):
                     score = self.evaluate()
-                    metrics |= {f"eval_{name}": value for name, value in score.items() if name not in COUNTS}
+                    metrics |= {f"eval_{name}": value for name, value in score.items() if name != "documents"}
             finally:  # the update is made, whatever happens now; and no checkpoint is ever ahead of the log
                 self._record(metrics, scale_before)
         if self._folder.is_save_due(self.steps_done) or self.steps_done == self.steps:

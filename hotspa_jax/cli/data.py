@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         console.print(f"held out {held_out.summary}")
     if corpus.parts:
         console.print(mixture_table(corpus))
-    console.print(length_table(corpus, [bucket.max_len for bucket in config.buckets]))
+    buckets = () if corpus.columns else config.buckets  # a prompt's bucket depends on its completion
+    console.print(length_table(corpus, [bucket.max_len for bucket in buckets]))
     if arguments.show:
         tokenizer = TokenizerFiles(tokenizer_name(config)).tokenizer
         console.print(f"{OPEN} and {CLOSE} enclose what the model is trained to predict.")

@@ -21,6 +21,8 @@ def shown_documents(corpus: Corpus, tokenizer: Tokenizer | None, count: int) -> 
         (trained,) = corpus.trained([number])
         targets = np.ones(len(ids), bool) if trained is None else trained.copy()
         targets[0] = False
+        if corpus.columns:  # of a prompt, only the completions are trained
+            targets[:] = False
         yield Text(f"\n{corpus.place(number)} (length {len(ids):,}, {targets.sum():,} trained)", "bold")
         yield _marked(ids, targets, tokenizer)
 

@@ -40,6 +40,7 @@ def test_what_a_folder_skips_is_reported(write, corpus_of, texts_of):
 @pytest.mark.parametrize("entry", ["", "run", "**", "**/*.json*"])
 def test_a_runs_own_files_are_not_data_but_data_beside_them_is(tmp_path, write, console, texts_of, entry):
     write("run/a.jsonl", [{"text": "beside"}])
+    write("run/reference.jsonl", [{"text": "answers"}])
     write("run/more/metrics.jsonl", [{"text": "namesake"}])
     data = {"files": str(tmp_path / entry), "batch_documents": 1}
     settings = {"output_dir": str(tmp_path / "run"), "steps": 1, "model": {}, "buckets": [{"max_len": 16}]}
@@ -47,10 +48,15 @@ def test_a_runs_own_files_are_not_data_but_data_beside_them_is(tmp_path, write, 
     first = corpus_for(config, 256, console)
     for name in ["run.json", "metrics.jsonl", "metrics.jsonl.1", "checkpoints/step-00000002/checkpoint.json"]:
         write(f"run/{name}", {"step": 1})
-    for name in ["run/profile/step-2/trace.json.gz", "run/compiled/jit_f-00-cache", "programs/checked"]:
+    for name in [
+        "run/profile/step-2/trace.json.gz",
+        "run/compiled/jit_f-00-cache",
+        "programs/checked",
+        "run/reference.npz",
+    ]:
         write(name, b"")
     second = corpus_for(config, 256, console)
-    assert (texts_of(second), second.summary) == (["beside", "namesake"], first.summary)
+    assert (sorted(texts_of(second)), second.summary) == (["answers", "beside", "namesake"], first.summary)
 
 
 @pytest.mark.parametrize("entry", ["", "**", "**/*.json"])
