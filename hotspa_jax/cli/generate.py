@@ -34,8 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("give --prompt TEXT, or --chat")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPUs may be training
     from hotspa_jax.checkpoint.stored import StoredRun
+    from hotspa_jax.distributed.backend import include_cpu_backend
     from hotspa_jax.tools.generate import Writer
 
+    include_cpu_backend()
     temperature = arguments.temperature
     if temperature is None:
         samples = arguments.top_k is not None or arguments.seed is not None

@@ -74,9 +74,17 @@ def configure_backend(cpu_devices: int | None, pool_share: float) -> None:
             jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.jax_num_cpu_devices))
             if "cpu" not in (jax.config.jax_platforms or ""):
                 jax.config.update("jax_platforms", "cpu")
+    include_cpu_backend()
     join_job()
     if peers.count() > 1 and not backend_has_started() and _mixes_gpus():
         os.environ.update(_added(MIXED_GPUS_FLAGS, os.environ))
+
+
+def include_cpu_backend() -> None:
+    """Read JAX_PLATFORMS=cuda as cuda,cpu, since weights are quantized and merged on the CPU. The first stays first."""
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms.split(",") and not backend_has_started():
+        jax.config.update("jax_platforms", f"{platforms},cpu")
 
 
 def _mixes_gpus() -> bool:

@@ -118,6 +118,10 @@ class Architecture(Section, abc.ABC):
         _, layer, rest = path.split(".", 2)
         return [Stored(self.stored_names(f"layers.{rest}")[int(layer)])]
 
+    def loaded_as(self, path: str) -> Stored:
+        """The one of those ways in which Transformers holds a matrix once it is loaded. PEFT goes by that name."""
+        return self.stored_as(path)[0]
+
     @classmethod
     def from_transformers(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Bring a config.json to this class's fields, with the meaning that it has in Transformers, or raise BadKey.

@@ -74,6 +74,10 @@ class Gemma3(SomeWindows):
         name = self.stored_name(path)
         return [Stored(name), Stored(f"language_model.{name}"), Stored(f"model.language_model.{path}")]
 
+    def loaded_as(self, path: str) -> Stored:
+        alone, _, multimodal = self.stored_as(path)
+        return multimodal if self.model_type == "gemma3" else alone
+
     @classmethod
     def from_transformers(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         text = _text_config(stored) if stored["model_type"] == "gemma3" or "text_config" in stored else dict(stored)

@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from hotspa_jax.model.parallel import Linear
 from hotspa_jax.model.stored import Stored, numbered_paths, open_tensors
 from hotspa_jax.storage import read_json
 
+log = logging.getLogger("hotspa_jax")
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 TABLES = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
@@ -27,18 +29,35 @@ TABLES = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
 OTHER_METHODS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
     *("arrow_config", "trainable_token_indices", "target_parameters"),
+    *("kasa_config", "monteclora_config", "velora_config"),
 )
-# These also change the base model's weights, unless PEFT has converted the adapter on saving it.
-CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Settings that are read, that the tensors tell as well, or that change no logit.
+UNDERSTOOD = {
+    *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "lora_dropout", "ensure_weight_tying"),
+    *("lora_alpha", "alpha_pattern", "use_rslora", "modules_to_save", "r", "rank_pattern", "bias", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "eva_config", "qalora_group_size"),
+    *("task_type", "auto_mapping", "inference_mode", "peft_version", "megatron_config", "megatron_core"),
+}
+# Other starts, such as PiSSA, change the base model's weights too, unless PEFT has converted the adapter on saving it.
+KEEPING_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def adapter_config(model: Architecture, base: str | None, tables: list[str]) -> dict[str, Any]:
-    """`tables` are the weights that the adapter holds whole."""
+def trained_tables(model: Architecture) -> list[str]:
+    """PEFT trains a copy of a table, so a tied pair needs two."""
     assert model.lora
-    adapted = [_stored(model, paths[0]) for name, paths in _linears(model).items() if _has_adapter(model, name)]
+    return [TABLES[name] for name in (TABLES if model.lora.train and model.tie_word_embeddings else model.lora.train)]
+
+
+def adapter_config(model: Architecture, base: str | None) -> dict[str, Any]:
+    assert model.lora
+    adapted = [model.loaded_as(paths[0]) for name, paths in _linears(model).items() if _has_adapter(model, name)]
     # A fused matrix has an adapter for each part, which together are one of a larger rank.
     fused = {_module(stored).rpartition(".")[2]: stored.parts for stored in adapted if stored.parts > 1}
     alpha = model.lora.alpha or 2 * model.lora.rank
+    targets = sorted({_module(stored).rpartition(".")[2] for stored in adapted})
+    # A vision tower has matrices of the same names, so beside one PEFT gets a pattern.
+    layers = re.escape(_module(adapted[0]).partition(".0.")[0])
+    in_layers = rf"{layers}\..*\.({'|'.join(targets)})"
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -47,24 +66,25 @@ def adapter_config(model: Architecture, base: str | None, tables: list[str]) -> 
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({_module(stored).rpartition(".")[2] for stored in adapted}),
+        "target_modules": in_layers if model.unused_modules else targets,
         "fan_in_fan_out": any(stored.transposed for stored in adapted),
         "rank_pattern": {name: parts * model.lora.rank for name, parts in fused.items()},
         "alpha_pattern": {name: parts * alpha for name, parts in fused.items()},
-        "modules_to_save": [_table_name(model, table).split(".")[-2] for table in tables] or None,
+        "modules_to_save": [_table_name(model, table).split(".")[-2] for table in trained_tables(model)] or None,
         "inference_mode": True,
     }
 
 
 def adapter_tensors(
-    model: Architecture, read: Callable[[str], np.ndarray], tables: list[str]
+    model: Architecture, read: Callable[[str], np.ndarray], tables: Iterable[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """`read` gives one of the model's weights."""
+    """`read` gives one of the model's weights. `tables` are those that the adapter holds whole, trained or not."""
     parts = collections.defaultdict(list)
     for name, paths in _linears(model).items():
         if _has_adapter(model, name):
             for path, a, b in zip(paths, *(read(name.removesuffix("weight") + end) for end in FACTORS), strict=True):
-                parts[_module(_stored(model, path))].append((_stored(model, path).part, a, b))
+                stored = model.loaded_as(path)
+                parts[_module(stored)].append((stored.part, a, b))
     for module, own in parts.items():
         _, a, b = zip(*sorted(own, key=lambda part: part[0]), strict=True)
         yield f"{PREFIX}{module}.lora_A.weight", np.concatenate(a)
@@ -89,27 +109,29 @@ class Adapter:
 
     def table(self, model: Architecture, name: str) -> Any:
         """The embedding or the head, if the adapter holds it whole."""
-        return self._tensors.get(_table_name(model, name)) or self._tensors.get(_stored(model, name).name)
+        return next(filter(None, map(self._tensors.get, _table_names(model, name))), None)
 
-    def fitted(self, model: Architecture) -> Architecture:
+    def fitted(self, model: Architecture, fewest_tokens: int) -> Architecture:
         """The model with this adapter's LoRA settings, and with as many tokens as its tables have."""
         lora = self._lora(model)
+        self._warn_of_what_is_left_out(model)
         given = model.lora or lora
         for key in sorted(given.model_fields_set - {"train"}):
             if getattr(given, key) != getattr(lora, key):
                 raise InputError(f"model.lora.{key}: {self._where} has {getattr(lora, key)}; leave the key out")
         rows = [table.get_shape()[0] for name in TABLES.values() if (table := self.table(model, name))]
         lora = lora.model_copy(update={"train": tuple(sorted({*lora.train, *given.train}))})
-        return model.model_copy(update={"lora": lora, "vocab_size": max([model.vocab_size, *rows])})
+        tokens = max([fewest_tokens, *rows]) if rows else model.vocab_size
+        return model.model_copy(update={"lora": lora, "vocab_size": tokens})
 
     def _lora(self, model: Architecture) -> Lora:
         """What makes room for all of this adapter. Where it has less, as in some layers, ours holds zeros."""
-        known = {_stored(model, table).name for table in TABLES.values()} | {HEAD}
+        known = {name for table in TABLES.values() for name in _table_names(model, table)} | self._unused(model)
         ranks = {}
         targets = set()
         for name, paths in _linears(model).items():
             for path in paths:
-                stored = _stored(model, path)
+                stored = self._stored(model, path)
                 known.update(f"{_module(stored)}.{end}.weight" for end in FACTORS)
                 if rank := self._rank(stored, weight_specs(model.as_merged)[name].shape[1:]):
                     ranks[_module(stored)] = rank
@@ -120,15 +142,15 @@ class Adapter:
         if not ranks:
             raise InputError(f"{self._where} has no adapter for a layer's matrix")
         widest = max(ranks, key=ranks.__getitem__)
-        train = [key for key, table in TABLES.items() if self.table(model, table)]
-        fields = {"rank": ranks[widest], "alpha": self._scale(widest, ranks[widest]) * ranks[widest]}
+        train = [key for key, table in TABLES.items() if self._trains(model, table)]
+        fields = {"rank": ranks[widest], "alpha": self._alpha(widest, ranks[widest])}
         return Lora.parse(fields | {"targets": sorted(targets), "train": train}, self._where)
 
     def read(self, model: Architecture, name: str, index: Index) -> np.ndarray:
         """A box of one layer's factor. B takes up any difference in scale, so the logits are PEFT's."""
         assert model.lora
         matrix, _, end = name.rpartition(".")
-        stored = _stored(model, _linears(model)[f"{matrix}.weight"][index[0].start])
+        stored = self._stored(model, _linears(model)[f"{matrix}.weight"][index[0].start])
         factor = np.zeros(weight_specs(model)[name].shape[1:], np.float32)
         if tensor := self._tensors.get(f"{_module(stored)}.{end}.weight"):
             values = np.asarray(tensor[:], np.float32)
@@ -136,9 +158,36 @@ class Adapter:
                 factor[: len(values)] = values
             else:
                 rank = values.shape[1]
-                scale = self._scale(_module(stored), rank) / model.lora.scale
+                scale = self._alpha(_module(stored), rank) / rank / model.lora.scale
                 factor[:, :rank] = scale * np.split(values, stored.parts)[stored.part]
         return factor[None, *index[1:]]
+
+    def _stored(self, model: Architecture, path: str) -> Stored:
+        """Of a matrix's names, the one that this adapter goes by."""
+        ways = model.stored_as(path)
+        return next((way for way in ways if f"{_module(way)}.{FACTORS[0]}.weight" in self._tensors), ways[0])
+
+    def _trains(self, model: Architecture, table: str) -> bool:
+        """PEFT also stores tables that it has only resized. Those stay frozen."""
+        ends = tuple(f"{module}.weight" for module in self._settings.get("modules_to_save") or ())
+        return bool(self.table(model, table)) and any(name.endswith(ends) for name in _table_names(model, table))
+
+    def _unused(self, model: Architecture) -> set[str]:
+        return {name for name in self._tensors if not set(name.split(".")).isdisjoint(model.unused_modules)}
+
+    def _warn_of_what_is_left_out(self, model: Architecture) -> None:
+        settings = self._settings
+        if dropout := settings.get("lora_dropout"):
+            message = "%s asks for lora_dropout %s, but training has no dropout, which would depend on the packing"
+            log.warning(message, self._where, dropout)
+        if (revision := settings.get("revision")) not in (None, "main"):
+            message = "%s was made for the revision %s of its base model, but no revision is chosen here; %s"
+            log.warning(message, self._where, revision, "download that one, and name it as base_model_name_or_path")
+        if unknown := [key for key, value in settings.items() if value and key not in UNDERSTOOD]:
+            message = "%s has settings that are not known here, so PEFT may compute something else: %s"
+            log.warning(message, self._where, ", ".join(unknown))
+        if unused := self._unused(model):
+            log.warning("%s: the model has no use for %d tensors, such as %s", self._where, len(unused), min(unused))
 
     def _rank(self, stored: Stored, shape: tuple[int, ...]) -> int:
         """Of the adapter on a matrix of this shape, or 0 where there is none."""
@@ -154,13 +203,17 @@ class Adapter:
             )
         return rank
 
-    def _scale(self, module: str, rank: int) -> float:
+    def _alpha(self, module: str, rank: int) -> float:
+        """The one that gives PEFT's scale when it is divided by the rank."""
         patterns = self._settings.get("alpha_pattern") or {}
         matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        alpha = next(matching, self._settings.get("lora_alpha", 8))
+        try:
+            alpha = next(matching, self._settings.get("lora_alpha", 8))
+        except re.error as error:
+            raise InputError(f"{self._where}: alpha_pattern has a key that is no regular expression: {error}") from None
         if not isinstance(alpha, int | float):
             raise InputError(f"{self._where}: lora_alpha should be a number, got {alpha!r}")
-        return alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
+        return alpha * math.sqrt(rank) if self._settings.get("use_rslora") else alpha
 
 
 def _refuse_other_methods(settings: Mapping[str, Any], path: Path) -> None:
@@ -169,9 +222,12 @@ def _refuse_other_methods(settings: Mapping[str, Any], path: Path) -> None:
     for key in OTHER_METHODS:
         if settings.get(key):
             raise InputError(f"{path}: {key}: is not supported; merge the adapter in PEFT, and start from that model")
-    if str(start := settings.get("init_lora_weights")).lower().startswith(CHANGING_THE_BASE):
+    for key, kind, what in ("alpha_pattern", dict, "keys and values"), ("modules_to_save", list, "a list of names"):
+        if not isinstance(settings.get(key) or kind(), kind):
+            raise InputError(f"{path}: {key}: should hold {what}, got {settings[key]!r}")
+    if str(start := settings.get("init_lora_weights")).lower() not in KEEPING_THE_BASE:
         raise InputError(
-            f"{path}: init_lora_weights: {start} changes the base model; convert the adapter to plain LoRA"
+            f"{path}: init_lora_weights: {start} may change the base model; convert the adapter to plain LoRA"
         )
 
 
@@ -187,13 +243,14 @@ def _has_adapter(model: Architecture, matrix: str) -> bool:
     return matrix.removesuffix("weight") + FACTORS[0] in weight_specs(model)
 
 
-def _stored(model: Architecture, path: str) -> Stored:
-    return model.stored_as(path)[0]
-
-
 def _table_name(model: Architecture, table: str) -> str:
     """PEFT goes by the loaded model's names, where even GPT-NeoX's head is `lm_head`."""
-    return HEAD if table == HEAD else _stored(model, table).name
+    return HEAD if table == HEAD else model.loaded_as(table).name
+
+
+def _table_names(model: Architecture, table: str) -> list[str]:
+    """Also those that earlier versions of Transformers had."""
+    return [_table_name(model, table), *(way.name for way in model.stored_as(table))]
 
 
 def _module(stored: Stored) -> str:

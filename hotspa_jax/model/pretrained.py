@@ -155,7 +155,8 @@ def _find_files(source: str) -> list[Path]:
     where = f"model.from_pretrained: {source}"
     if _has_adapter(source):
         raise InputError(
-            f"{where} has an adapter_config.json, whose adapter Transformers would add; merge or remove it"
+            f"{where} has an adapter_config.json, whose adapter Transformers would add; merge or remove it, "
+            "or if the folder holds only the adapter's weights, remove its config.json"
         )
     if named := read_config_json(source)[0].get("transformers_weights"):
         path = find_file(source, str(named))

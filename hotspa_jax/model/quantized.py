@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hotspa_jax.errors import InputError
 from hotspa_jax.meshes.groups import Group
 from hotspa_jax.meshes.layouts import ROLES
 from hotspa_jax.meshes.strategy import split_bounds
@@ -105,7 +106,12 @@ def weights_in(name: str, shape: Sequence[int], dtype: object) -> int:
 
 def on_host(compiled: Callable[..., Any], *arguments: Any) -> Any:
     """Call a jitted function on the CPU, which leaves the GPUs' memory alone and rounds alike on every machine."""
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        problem = "weights are quantized on the CPU, but JAX has already started without it"
+        raise InputError(f"{problem}; create the Trainer before using JAX, or add cpu to JAX_PLATFORMS") from None
+    with jax.default_device(cpu):
         return jax.device_get(compiled(*arguments))
 
 

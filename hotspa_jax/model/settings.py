@@ -95,7 +95,7 @@ def resolve_architecture(
     if adapter:
         fields["lora"] = fields.get("lora") or {}
     model = architecture.parse(fields | {"model_type": model_type}, where, prefix=("model",))
-    model = adapter.fitted(model) if adapter else model
+    model = adapter.fitted(model, 0 if grows else model.vocab_size) if adapter else model
     if grows and tokens > model.vocab_size:
         model = _with_new_tokens(model, tokens)
     if model.lora or model.freeze:

@@ -68,6 +68,7 @@ def export(
                 log.warning("the run rounds its activations, which only an export with --quantize can ask for")
             run.reading(lambda checkpoint: _write_weights(run.architecture, run.merged(checkpoint, dtype), folder))
         _write_json(folder / "config.json", config)
+    _warn_if_pruning_goes_on(run)
 
 
 def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: storage.Location, dtype: np.dtype) -> None:
@@ -75,10 +76,13 @@ def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: storag
     model = run.architecture
     if not model.lora:
         raise InputError(f"--adapter: {run.folder} was trained without model.lora, so it has no adapter")
-    base, has_grown = _base_of_adapter(run)
-    tables = [peft.TABLES[name] for name in model.lora.train]
-    if has_grown or (tables and model.tie_word_embeddings):
-        tables = list(peft.TABLES.values())
+    base, other_tables = _base_of_adapter(run)
+    tables = sorted({*peft.trained_tables(model), *other_tables})
+    if base is None:  # an export will be the base, and Gemma's has other names than its multimodal original
+        model = model.model_copy(update={"model_type": model.transformers_config()["model_type"]})
+    if model.quantize:
+        message = "the adapter was trained on %s matrices; on an unquantized base model it gives other logits"
+        log.warning(message, model.quantize)
 
     def read_all(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         def read(name: str) -> np.ndarray:
@@ -96,7 +100,14 @@ def export_adapter(run: StoredRun, tokenizer: TokenizerFiles | None, out: storag
             _require_finite(name, tensor)
         save_file(tensors, folder / peft.WEIGHTS, {"format": "pt"})
         _share(folder / peft.WEIGHTS)
-        _write_json(folder / ADAPTER_CONFIG, peft.adapter_config(model, base, tables))
+        _write_json(folder / ADAPTER_CONFIG, peft.adapter_config(model, base))
+
+
+def _warn_if_pruning_goes_on(run: StoredRun) -> None:
+    goal = run.architecture.compress and run.architecture.compress.sparsity
+    if isinstance(goal, float) and (share := run.pruned_share(run.checkpoint)) < goal:
+        message = "step %d is within compress.ramp_steps, so %.4g of each matrix is pruned, not yet %s"
+        log.warning(message, run.step, share, goal)
 
 
 def _write_weights(model: Architecture, weights: Iterable[tuple[str, np.ndarray]], folder: Path) -> None:
@@ -150,8 +161,8 @@ def _require_finite(name: str, tensor: np.ndarray) -> None:
         raise InputError(f"{name} is not finite as {tensor.dtype}: {cause}")
 
 
-def _base_of_adapter(run: StoredRun) -> tuple[str | None, bool]:
-    """The name by which PEFT finds the base model, and whether the run has added tokens to that."""
+def _base_of_adapter(run: StoredRun) -> tuple[str | None, list[str]]:
+    """The name by which PEFT finds the base model, and the tables that the run did not take from that as they were."""
     model = run.architecture.as_merged
     record = run.checkpoint.record
     try:
@@ -162,13 +173,16 @@ def _base_of_adapter(run: StoredRun) -> tuple[str | None, bool]:
             raise InputError(f"the run began {began}")
         name = base_model(source)
         base = resolve_architecture({"from_pretrained": name})
+        first = peft.Adapter(source) if name != source else None
     except InputError as error:
         log.warning("PEFT may not find the adapter's base model: %s", error)
-        return source, False
+        return source, []
     if changed := [key for key, _, _ in differences(base.model_dump(), model.model_dump()) if key not in OF_TABLES]:
         log.warning("an adapter cannot carry the run's model.%s, so set that on the base model too", changed[0])
     folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name, base.vocab_size < model.vocab_size
+    is_resized = base.vocab_size != model.vocab_size
+    tables = [table for table in peft.TABLES.values() if is_resized or (first and first.table(model, table))]
+    return str(folder.resolve()) if folder.is_dir() else name, tables
 
 
 def _generation_of_model(run: StoredRun) -> dict[str, Any]:

@@ -60,3 +60,15 @@ def test_flags_that_come_too_late_for_gpus_are_reported(monkeypatch, caplog):
     configure_backend(None, 0.9)
     (warning,) = caplog.records
     assert "--xla_gpu_first_collective_call_terminate_timeout_seconds=" in warning.message
+
+
+@pytest.mark.parametrize(("given", "taken"), [("cuda", "cuda,cpu"), ("cpu,cuda", "cpu,cuda"), ("", "")])
+def test_the_cpu_stays_available_for_quantizing(monkeypatch, given, taken):
+    before = jax.config.jax_platforms
+    monkeypatch.setattr(backend, "backend_has_started", lambda: False)
+    jax.config.update("jax_platforms", given)
+    try:
+        backend.include_cpu_backend()
+        assert jax.config.jax_platforms == taken
+    finally:
+        jax.config.update("jax_platforms", before)

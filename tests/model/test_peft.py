@@ -130,12 +130,47 @@ def test_an_adapter_adds_its_scaled_product_where_it_has_one(adapter):
     np.testing.assert_allclose(load(adapter)(TOKENS), merged(TOKENS), atol=2e-5)
 
 
+def change(adapter, settings, tensors):
+    config, weights = adapter / "adapter_config.json", adapter / "adapter_model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    save_file(load_file(weights) | {name: np.ones(shape, np.float32) for name, shape in tensors.items()}, weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"lora_dropout": 0.05}, "asks for lora_dropout 0.05"),
+        ({"revision": "step1000"}, "the revision step1000 of its base model"),
+        ({"use_a_later_method": True}, "not known here, so PEFT may compute something else: use_a_later_method"),
+        ({"use_a_later_method": False, "lora_dropout": 0.0, "revision": None}, None),
+    ],
+)
+def test_a_setting_that_is_left_out_gets_a_warning(adapter, settings, warning, caplog):
+    change(adapter, settings, {})
+    architecture_of_run({"from_pretrained": str(adapter)}, [])
+    assert warning in caplog.text if warning else not caplog.messages
+
+
+def test_tables_that_peft_has_only_resized_stay_frozen_and_are_exported_again(adapter, tmp_path):
+    """`resize_token_embeddings(len(tokenizer))` makes a padded table smaller."""
+    tables = {f"base_model.model.{name}.weight": (90, 64) for name in ("model.embed_tokens", "lm_head")}
+    change(adapter, {}, tables)
+    trainer = Trainer(config_for(tmp_path / "run", {"from_pretrained": str(adapter)}), documents=[TOKENS, TOKENS])
+    trainer.fit()
+    assert run_export(tmp_path / "run", tmp_path / "again", "--adapter") == 0
+    again = load_file(tmp_path / "again/adapter_model.safetensors")
+    for name, shape in tables.items():
+        np.testing.assert_array_equal(again[name], np.ones(shape))
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "fields", "message"),
     [
         ({"use_dora": True}, {}, {}, "use_dora: is not supported"),
         ({"peft_type": "IA3"}, {}, {}, "peft_type: only LORA is supported, got 'IA3'"),
-        ({"init_lora_weights": "pissa_niter_4"}, {}, {}, "pissa_niter_4 changes the base model"),
+        ({"init_lora_weights": "pissa_niter_4"}, {}, {}, "pissa_niter_4 may change the base model"),
+        ({"alpha_pattern": {"*proj": 2}}, {}, {}, "alpha_pattern has a key that is no regular expression"),
+        ({"modules_to_save": "lm_head"}, {}, {}, "modules_to_save: should hold a list of names"),
         ({"base_model_name_or_path": None}, {}, {}, "has no base_model_name_or_path"),
         ({"base_model_name_or_path": "/moved/far/away"}, {}, {}, "base_model_name_or_path: '/moved/far/away' is not a"),
         ({}, {"base_model.model.model.norm.weight": (64,)}, {}, "has the tensor model.norm.weight, which is neither"),
@@ -144,9 +179,7 @@ def test_an_adapter_adds_its_scaled_product_where_it_has_one(adapter):
     ],
 )
 def test_an_adapter_that_would_compute_something_else_is_refused(adapter, settings, tensors, fields, message):
-    config, weights = adapter / "adapter_config.json", adapter / "adapter_model.safetensors"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    save_file(load_file(weights) | {name: np.ones(shape, np.float32) for name, shape in tensors.items()}, weights)
+    change(adapter, settings, tensors)
     with pytest.raises(InputError, match=message):
         load(adapter, **fields)
 
@@ -206,3 +239,26 @@ def test_an_adapter_from_peft_gives_its_logits(case, settings, tmp_path):
         expected = model(torch.tensor(TOKENS)[None]).logits[0].numpy()
     model.save_pretrained(tmp_path / "adapter")
     np.testing.assert_allclose(load(tmp_path / "adapter")(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_adapter_beside_a_vision_tower_comes_from_peft_and_goes_back(tmp_path):
+    torch = pytest.importorskip("torch")
+    peft = pytest.importorskip("peft")
+    from transformers import AutoModelForCausalLM, Gemma3Config
+
+    torch.manual_seed(0)
+    text = json.loads((CASE.parent / "gemma3/model/config.json").read_text())
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    base = tmp_path / "base"
+    AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision)).save_pretrained(base)
+    lora = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "v_proj"])
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "theirs")
+
+    config = config_for(tmp_path / "run", {"from_pretrained": str(tmp_path / "theirs")})
+    trainer = Trainer(config, documents=[TOKENS, TOKENS[::-1]])
+    np.testing.assert_allclose(logits_in_peft(base, tmp_path / "theirs"), trainer.model(TOKENS), atol=1e-4)
+    trainer.fit()
+    assert run_export(tmp_path / "run", tmp_path / "ours", "--adapter") == 0
+    np.testing.assert_allclose(logits_in_peft(base, tmp_path / "ours"), trainer.model(TOKENS), atol=1e-4)

@@ -93,6 +93,13 @@ def test_an_export_holds_exactly_the_values_that_were_trained(in_four_bits, opti
 
 
 @pytest.mark.slow
+def test_an_export_in_the_middle_of_the_ramp_says_so(pruned, monkeypatch, tmp_path, capsys):
+    assert run_export(pruned.config.output_dir, tmp_path / "after") == 0 and "ramp" not in capsys.readouterr().err
+    monkeypatch.setattr(StoredRun, "pruned_share", lambda *_: 0.125)
+    assert run_export(pruned.config.output_dir, tmp_path / "during") == 0
+    assert "0.125 of each matrix is pruned, not yet 0.25" in capsys.readouterr().err
+
+
 def test_eval_sees_the_compressed_weights_and_can_try_other_settings(pruned):
     folder = pruned.config.output_dir
     files = f"eval.files={pruned.config.data.files[0]}"
