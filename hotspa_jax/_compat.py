@@ -50,10 +50,10 @@ def is_torn_cache_entry(entry: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def compile_cache_in(entries: Any, writes: Callable[[Any], bool]) -> Iterator[None]:
+def compile_cache_in(entries: Any, writes: Callable[[Any], bool] | None) -> Iterator[None]:
     """Have JAX keep its compilation cache in `entries`, which has `get` and `put`, unless that is None.
 
-    JAX lets only process 0 write. Here another does too, where `writes` says so of a program's devices.
+    JAX lets only process 0 write. Here another does too, where `writes` is given and says so of a program's devices.
     """
     from jax._src import compilation_cache, compiler
 
@@ -63,7 +63,8 @@ def compile_cache_in(entries: Any, writes: Callable[[Any], bool]) -> Iterator[No
     def on_any_process(*arguments: Any, **named: Any) -> Any:
         executable = compile_and_write(*arguments, **named)
         given = inspect.signature(compile_and_write).bind(*arguments, **named).arguments
-        if distributed_state().process_id and not given["host_callbacks"] and writes(given["executable_devices"]):
+        may_write = distributed_state().process_id and not given["host_callbacks"]
+        if may_write and writes and writes(given["executable_devices"]):
             key, name, backend = given["cache_key"], given["module_name"], given["backend"]
             try:
                 compilation_cache.put_executable_and_time(key, name, executable, backend, 0)

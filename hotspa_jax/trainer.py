@@ -114,7 +114,8 @@ class Trainer:
         warn_of_idle_keys(config, model, setting)
 
         with _own_settings(), self._folder.opening(model, reads_files=documents is None) as stored:
-            self._kernel = kernel_of_job(config.attention, devices, DTYPES[config.precision], model)
+            with self._folder.caching(same_on_all=True):  # on GPUs it tries the kernels
+                self._kernel = kernel_of_job(config.attention, devices, DTYPES[config.precision], model)
             earlier = self._folder.earlier
             with peers.together():
                 source = config.model.get("from_pretrained")
@@ -138,7 +139,8 @@ class Trainer:
             corpus = self._lessons.corpus
             if model.lora and model.head not in self._update.trained and corpus and not corpus.columns:
                 head = self._update.home.weights[model.head]
-                warn_of_unlearnable_stop(config, corpus, self._state.weights[model.head], head)
+                with self._folder.caching():
+                    warn_of_unlearnable_stop(config, corpus, self._state.weights[model.head], head)
 
     def fit(self) -> None:
         """Train to the last step. After SIGTERM or Ctrl-C, finish the step, save, and return early."""

@@ -52,8 +52,11 @@ def cache_folder(default: Location) -> str:
 
 
 @contextlib.contextmanager
-def caching(folder: str) -> Iterator[None]:
-    """Cache what compiles in this block, however quickly. The caller's own programs keep the caller's settings."""
+def caching(folder: str, same_on_all: bool = False) -> Iterator[None]:
+    """Cache what compiles in this block, however quickly. The caller's own programs keep the caller's settings.
+
+    If the programs are the `same_on_all` processes, only process 0 writes them.
+    """
     ours = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}
     # XLA's autotuner cannot write to a bucket. Before 0.11 its path is in every key, so a moved folder would miss.
     if is_address(folder) or jax.__version_info__ < (0, 11):
@@ -62,7 +65,7 @@ def caching(folder: str) -> Iterator[None]:
     is_bounded = jax.config.jax_compilation_cache_max_size != -1  # only JAX's own files evict entries
     _configure(ours)
     try:
-        with compile_cache_in(None if is_bounded else Entries(folder), _writes):
+        with compile_cache_in(None if is_bounded else Entries(folder), None if same_on_all else _writes):
             yield
     finally:
         _configure(theirs)

@@ -15,6 +15,7 @@ from hotspa_jax.checkpoint.checkpoints import Checkpoint, Record
 from hotspa_jax.checkpoint.origin import Origin
 from hotspa_jax.checkpoint.stored import StoredRun
 from hotspa_jax.config import Config
+from hotspa_jax.config.run_names import RunName
 from hotspa_jax.distributed import peers
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.meshes.home import HomeTensor, Index, Value
@@ -45,6 +46,11 @@ class EarlierRun:
         if origin.has_optimizer and before != config.optimizer.name:
             raise self._refusal(
                 f"the state of {before}, but optimizer.name is {config.optimizer.name}; {WEIGHTS_ALONE}"
+            )
+        if self._run.step < self.record.steps and RunName.parse(origin.run).checkpoint is None:
+            log.warning(  # as when a script goes on to the next stage after a stop
+                "%s: %s is not finished, so this run starts from its step %d of %d; to choose that step, name %s",
+                *(origin.key, origin.run, self._run.step, self.record.steps, self._run.checkpoint.path),
             )
 
     @property

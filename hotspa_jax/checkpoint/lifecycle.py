@@ -124,6 +124,7 @@ class RunFolder:
             with peers.together():
                 if not (self._folder / MARKER).exists():
                     raise InputError(f"output_dir: {self._folder} must be on a file system that all hosts share")
+                storage.require_tensor_access(self._folder / MARKER)
             self.stored, self._damaged = self._checkpoints.newest()
             if self.stored:
                 resume.check_settings(self.stored, self._settings(), self._architecture)
@@ -203,8 +204,8 @@ class RunFolder:
             if self._is_process_0:
                 self._tidy_cache()
 
-    def caching(self) -> contextlib.AbstractContextManager[None]:
-        return compile_cache.caching(self._cache)
+    def caching(self, same_on_all: bool = False) -> contextlib.AbstractContextManager[None]:
+        return compile_cache.caching(self._cache, same_on_all)
 
     @contextlib.contextmanager
     def attended(self) -> Iterator[None]:
@@ -362,7 +363,8 @@ class RunFolder:
         )
         sync_log = self._log.file.sync  # so that even a power cut leaves no checkpoint ahead of it
         # It may wait for the disk, and a slow disk is no hang.
-        with watchdog.paused("saving") if size > room else contextlib.nullcontext(), jax.set_mesh(None):
+        pause = watchdog.paused("saving") if size > room else contextlib.nullcontext()
+        with pause, jax.set_mesh(None), self.caching():  # it may compile moves that cut tensors anew
             self._saving = Save(folders, values, hardware, room, self._lock, sync_log, after, outlook)
         self._saving_step = step
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from hotspa_jax.console import BestEffort, say
 from hotspa_jax.distributed.exits import abandon_job
 from hotspa_jax.errors import InputError, RunError
-from hotspa_jax.storage import WRITE_ERRORS
+from hotspa_jax.storage import WRITE_ERRORS, without_credentials
 
 COMMANDS = ("train", "launch", "data", "plan", "profile", "check", "eval", "report", "generate", "export")
 
@@ -27,7 +27,7 @@ def parse_and_run(argv: Sequence[str] | None) -> int | None:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(without_credentials(f"unrecognized arguments: {' '.join(rest)}"))
     if rest:  # argparse takes only the first run of them, up to the next option
         arguments.overrides += rest
     return arguments.run(arguments)
@@ -36,14 +36,14 @@ def parse_and_run(argv: Sequence[str] | None) -> int | None:
 def run(command: Callable[[], int | None]) -> int:
     """Run a command and return its status, with its warnings and errors in the form that a user should see."""
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    handler.setFormatter(_Warnings())
     log = logging.getLogger("hotspa_jax")
     log.addHandler(handler)
     log.propagate = False  # importing Grain or Orbax gives the root logger a handler, which would say it all again
     try:
         return command() or 0
     except (InputError, RunError) as error:
-        say(f"error: {error}")
+        say(without_credentials(f"error: {error}"))
         status = 2 if isinstance(error, InputError) else 1
     except OSError as error:
         if error.errno not in WRITE_ERRORS:
@@ -58,6 +58,11 @@ def run(command: Callable[[], int | None]) -> int:
         BestEffort(sys.stderr).flush()  # a warning that could not be written must not change the status
     abandon_job(status)
     return status
+
+
+class _Warnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_credentials(f"warning: {super().format(record)}")
 
 
 def _parser() -> argparse.ArgumentParser:

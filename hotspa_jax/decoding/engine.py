@@ -77,7 +77,6 @@ class Decoding:
         session = Session(self._programs, weights, places)
         session.prefill(scheduler.admit())
         while any(scheduler.running):
-            watchdog.reached("generating")  # the timeout is for one token, however many are sampled
             session.decode(scheduler.running, request)
             scheduler.retire(request.stop_ids)
             session.prefill(scheduler.admit())

@@ -1,6 +1,7 @@
 """Finds the keys of a config that have no effect on its run.
 
-A key that holds its default is passed over, since stored and planned configs spell those out.
+A key that holds its default is passed over, since a stored config spells those out. But beside the caller's own
+optimizer even a default misleads, if someone wrote it.
 """
 
 import logging
@@ -40,7 +41,11 @@ def warn_of_idle_keys(config: Config, model: Architecture, setting: Setting) -> 
 def idle_keys(config: Config, model: Architecture, setting: Setting) -> Found:
     if setting.own_optimizer:
         keys = [key for key in OptimizerConfig.model_fields if key not in WITH_ANY_OPTIMIZER]
-        yield from _given(config.optimizer, "optimizer.", keys, "beside the caller's own optimizer")
+        reason = "beside the caller's own optimizer"
+        if config.optimizer.model_fields_set.issuperset(keys):  # as in a stored config
+            yield from _given(config.optimizer, "optimizer.", keys, reason)
+        else:
+            yield from ((f"optimizer.{key}", reason) for key in keys if key in config.optimizer.model_fields_set)
     else:
         yield from _of_optimizer(config.optimizer, model)
     yield from _of_objective(config)

@@ -18,7 +18,7 @@ from hotspa_jax.config.units import show_bytes
 from hotspa_jax.costs.gpus import POOL
 from hotspa_jax.costs.machines import Gpu
 from hotspa_jax.data.corpus import Corpus
-from hotspa_jax.distributed import peers
+from hotspa_jax.distributed import peers, restarts
 from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.meshes.buckets import resolve_buckets, settings_of
 from hotspa_jax.meshes.devices import memory_pool
@@ -150,7 +150,10 @@ class Auto:
     def _search(self, rooms: Rooms, too_large: Sequence[Bucket]) -> dict[str, Any]:
         job = Job.of(self.config, self.model, self.corpus.lengths, self.corpus.mixture)
         if (plan := TrainingSearch(job, [self.hardware.network.nodes], rooms, too_large).best()) is None:
-            raise nothing_fits(job, self.hardware.network.nodes, min(rooms.values()))
+            error = nothing_fits(job, self.hardware.network.nodes, min(rooms.values()))
+            if restarts.has_other_hosts() and restarts.earlier_failures():  # a host that reboots will be back
+                raise RunError(f"on the hosts that answer, {error}")
+            raise error
         return {
             "buckets": [settings_of(bucket) for bucket in plan.buckets],
             "predicted_seconds": plan.seconds,

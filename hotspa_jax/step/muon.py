@@ -20,7 +20,7 @@ RMS = 0.2  # of an update, about that of AdamW's, so that both take one learning
 
 
 class MuonState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]  # Optax's name, which hides the tuple's method
     momentum: dict[str, Array]  # of the matrices
     others: Any
 

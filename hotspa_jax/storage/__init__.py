@@ -12,6 +12,7 @@ A disk has renames, appends and locks, and a bucket has none. This package gives
 
 from hotspa_jax.storage.address import Address, Location, check_address, is_address, locate
 from hotspa_jax.storage.appended import AppendedFile, appended_file
+from hotspa_jax.storage.credentials import without_credentials
 from hotspa_jax.storage.files import (
     WRITE_ERRORS,
     check_format,
@@ -36,7 +37,13 @@ from hotspa_jax.storage.files import (
     version_of,
 )
 from hotspa_jax.storage.lease import Lease
-from hotspa_jax.storage.tensors import kvstore, raise_if_store_failed, tensor_context, tensor_error
+from hotspa_jax.storage.tensors import (
+    kvstore,
+    raise_if_store_failed,
+    require_tensor_access,
+    tensor_context,
+    tensor_error,
+)
 
 __all__ = [
     "WRITE_ERRORS",
@@ -65,6 +72,7 @@ __all__ = [
     "remove_folder",
     "rename",
     "replace_file",
+    "require_tensor_access",
     "sealed",
     "size_and_checksum",
     "staging",
@@ -72,4 +80,5 @@ __all__ = [
     "tensor_error",
     "try_lock",
     "version_of",
+    "without_credentials",
 ]

@@ -17,6 +17,7 @@ from hotspa_jax.storage.clients import client, requesting
 SCHEMES = ("s3", "gs", "hf")
 READ_BYTES = 2**23  # fetched at a time by an open file
 _ADDRESS = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
+_NEARLY_AN_ADDRESS = re.compile(rf"\s*({'|'.join(SCHEMES)}):[/\\]")  # as `pathlib.Path` leaves one
 _QUERY = re.compile(r"\?[\w-]+=")
 
 # What is called before each write under a folder. A `Lease` on the folder raises there once it is lost.
@@ -205,6 +206,8 @@ def is_address(text: object) -> bool:
 def check_address(text: str) -> None:
     """Refuse what is not the plain address of a store. The message does not repeat it: it may hold a credential."""
     if not (found := _ADDRESS.match(text)):
+        if nearly := _NEARLY_AN_ADDRESS.match(text):  # a run would go to this host's disk, and be lost with it
+            raise InputError(f"an address starts with {nearly[1]}://; in Python give a str, since a Path drops a slash")
         return
     scheme, key = found.groups()
     if scheme not in SCHEMES:
@@ -221,8 +224,8 @@ def check_address(text: str) -> None:
 def locate(text: str | os.PathLike[str] | Address) -> Location:
     """What a user means by this path or address."""
     text = str(text) if isinstance(text, Address) else os.fspath(text)
+    check_address(text)
     if found := _ADDRESS.match(text):
-        check_address(text)
         return Address(found[1], PurePosixPath(found[2]))
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
 

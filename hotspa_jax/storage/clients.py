@@ -7,14 +7,13 @@ import contextlib
 import errno
 import functools
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from hotspa_jax.errors import InputError, RunError
+from hotspa_jax.storage.credentials import without_credentials
 
 ATTEMPTS = 10  # at a request, with growing pauses: about a minute in all
-_CREDENTIALS = re.compile(r"AWS_\w*(KEY|KEY_ID|TOKEN)|HF_TOKEN")  # the variables that hold them
 _MEANINGS = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
 Variables = tuple[tuple[str, str], ...]
 
@@ -92,11 +91,3 @@ def requesting(address: str) -> Iterator[None]:
 
 def store_failure(address: str, cause: str) -> RunError:
     return RunError(f"the store of {address} fails or cannot be reached: {without_credentials(cause):.400}")
-
-
-def without_credentials(text: str) -> str:
-    """A server may repeat a key in its refusal."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _CREDENTIALS.fullmatch(name):
-            text = text.replace(value, f"${name}")
-    return text

@@ -4,15 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from hotspa_jax.errors import RunError
 from hotspa_jax.storage.address import Address, Location
-from hotspa_jax.storage.clients import (
-    attempts,
-    client,
-    requesting,
-    source_of_s3_credentials,
-    store_failure,
-    without_credentials,
-)
+from hotspa_jax.storage.clients import attempts, client, requesting, source_of_s3_credentials, store_failure
+from hotspa_jax.storage.credentials import without_credentials
 
 # How TensorStore words what says nothing about the files: the network, the server, or its refusal.
 _STORE_FAILED = re.compile(r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|retry attempts failed")
@@ -52,6 +47,25 @@ def tensor_context(folder: Location, resources: dict[str, Any] | None = None) ->
         # The same credentials as fsspec's. Left to search, it would also log an error for each place that has none.
         resources["aws_credentials"] = {"type": _CREDENTIALS.get(source_of_s3_credentials(), "default")}
     return ts.Context(resources)
+
+
+def require_tensor_access(file: Location) -> None:
+    """Raise unless TensorStore finds a file that fsspec has found. Otherwise only the first save would tell."""
+    if isinstance(file, Path):
+        return
+    import tensorstore as ts
+
+    try:
+        store = ts.KvStore.open(kvstore(file.parent), context=tensor_context(file)).result()
+        if store.read(file.name).result().state == "value":
+            return
+        cause = "it finds no such file, as on another server"
+    except ValueError as error:
+        cause = tensor_error(error)
+    raise RunError(
+        f"TensorStore, which writes the checkpoints, cannot read {file}: {cause:.400}. If the store is up, see "
+        "docs/storage.md for the credentials, servers and certificates that it takes"
+    )
 
 
 def tensor_error(error: BaseException) -> str:

@@ -33,7 +33,7 @@ def assert_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
-def test_a_stage_on_the_same_batches_is_the_unbroken_run(stored, unbroken, tmp_path):
+def test_a_stage_on_the_same_batches_is_the_unbroken_run(stored, unbroken, tmp_path, caplog):
     """Adam's moments and its count go on. The first run's own batches are those of its steps 3 and 4."""
     first = Trainer(tiny.config(stored))
     corpus = first._lessons.corpus
@@ -45,6 +45,7 @@ def test_a_stage_on_the_same_batches_is_the_unbroken_run(stored, unbroken, tmp_p
     steps = [second.step(batch) for batch in batches]
     assert [(x["step"] + 2, x["loss"], x["grad_norm"]) for x in steps] == unbroken[2:4]
     assert_equal(second._state.weights, first._state.weights)
+    assert "not finished" not in caplog.text  # it names its step
 
 
 def test_a_stage_has_its_own_data_schedule_and_context_and_outlives_the_first(stored, tmp_path, caplog, capsys):
@@ -59,6 +60,9 @@ def test_a_stage_has_its_own_data_schedule_and_context_and_outlives_the_first(st
         checkpoint={"every": 2},
     )
     second = Trainer(config, documents=DOCUMENTS)
+    [warning] = caplog.messages
+    assert f"{stored} is not finished, so this run starts from its step 4 of 8" in warning
+    caplog.clear()
     assert_equal(second._state.optimizer[0], first._state.optimizer[0])
     assert_equal(second._state.weights, first._state.weights)
     assert second._architecture.rope_scaling.original_max_position_embeddings == first._architecture.context

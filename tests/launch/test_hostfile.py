@@ -64,9 +64,11 @@ def test_paths_reach_the_remote_shell_as_they_are(tmp_path, monkeypatch):
 
 def test_workers_get_the_variables_that_matter_but_not_on_a_command_line(monkeypatch):
     given = {"HF_TOKEN": "private", "NCCL_DEBUG": "WARN", "MINE": "1", "OTHER": "2", "CUDA_VISIBLE_DEVICES": "3"}
-    monkeypatch.setattr(os, "environ", given)
+    stores = dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), "mine")
+    monkeypatch.setattr(os, "environ", given | stores)
     by_gpu, whole = host_sites([Host("a", 8), Host("b")], Ssh(variables=["MINE"]))
-    assert (whole.processes, whole.variables) == (1, {"HF_TOKEN": "private", "NCCL_DEBUG": "WARN", "MINE": "1"})
+    assert whole.processes == 1
+    assert whole.variables == {"HF_TOKEN": "private", "NCCL_DEBUG": "WARN", "MINE": "1", **stores}
     assert (by_gpu.processes, by_gpu.variables) == (8, whole.variables | {"HOTSPA_GPUS": "1"})
     assert "private" not in " ".join(whole.command)
     with pytest.raises(InputError, match="--env MISSING"):

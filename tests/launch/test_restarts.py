@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hotspa_jax import InputError, Trainer, cli
+from hotspa_jax import InputError, Trainer, cli, storage
 from hotspa_jax.checkpoint.folder import FolderLock
 from hotspa_jax.checkpoint.starts import read_starts
 from hotspa_jax.distributed import restarts
@@ -21,6 +20,7 @@ from hotspa_jax.launch.sites import AGENT, Site, local_site
 from hotspa_jax.launch.supervisor import supervise
 from tests import tiny
 from tests.launch.jobs import HOTSPA, finish, start, survivors, wait_for
+from tests.step.test_home import STAGES, THREE_LAYERS
 
 # Notes its start, and once all of the job's processes have, process 0 does what its plan says for that start.
 WORKER = """
@@ -172,27 +172,29 @@ CACHING = """
 import json, os, sys
 from pathlib import Path
 from hotspa_jax import cli
-from hotspa_jax.checkpoint import compile_cache
+from hotspa_jax.checkpoint import compile_cache, tiles
 from hotspa_jax.monitor.compiles import record_compiles
 compile_cache.disable_cache = lambda: None  # as on GPUs
+tiles.MANY_CHUNKS = 8  # so that a save cuts some tensors anew
 with record_compiles() as compiles:
-    cli.main(["train", *sys.argv[1:]])
+    assert cli.main(["train", *sys.argv[1:]]) == 0
 Path(f"compiles-{os.environ['HOTSPA_PROCESS_ID']}").write_text(str(len(compiles)))
 """
 
 
 @pytest.mark.exhaustive
-def test_a_restart_compiles_nothing_even_on_a_stage_without_process_0(tmp_path):
-    stages = [{"devices": 1, "layers": 1}] * 2
-    settings = {
-        "cpu_devices": 1,
-        "model.num_hidden_layers": 2,
-        "buckets": [{"max_len": 16, "stages": stages}],
+def test_a_restart_from_a_bucket_compiles_nothing_even_on_a_stage_without_process_0(bucket, monkeypatch):
+    settings = THREE_LAYERS | {
+        "cpu_devices": 2,
+        "buckets": STAGES,
+        "model.freeze": ["embed_tokens", "k_proj"],
+        "optimizer": {"name": "muon", "schedule": "wsd", "lr_scales": {"mlp": 0.5, "norm": 2}},
         "eval": {"files": str(tiny.DOCUMENTS), "every": 3},
     }
     counts = []
-    for _ in range(2):
-        assert supervise([local_site(2)], ["-c", CACHING, *tiny.arguments(tmp_path / "run", settings)[2:]]) == 0
+    for seed in range(2):
+        monkeypatch.setenv("PYTHONHASHSEED", str(seed))  # no program may follow the order of a set
+        assert supervise([local_site(2)], ["-c", CACHING, *tiny.arguments(bucket / "run", settings)[2:]]) == 0
         counts.append([int(Path(f"compiles-{n}").read_text()) for n in range(2)])
-        shutil.rmtree(tmp_path / "run/checkpoints/step-00000004")
+        storage.remove_folder(bucket / "run/checkpoints/step-00000004")
     assert all(counts[0]) and counts[1] == [0, 0]

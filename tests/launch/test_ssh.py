@@ -51,11 +51,14 @@ def rig(built, tmp_path):
     return built
 
 
+def ssh_options():
+    options = [f"IdentityFile={Path('key').resolve()}", "IdentityAgent=none", "UserKnownHostsFile=known"]
+    return [f"--ssh-port={PORT}", *(f"--ssh-option={option}" for option in options)]
+
+
 def launch(rig, config, *more):
     """On the first host, which it too reaches over SSH."""
-    options = [f"IdentityFile={Path('key').resolve()}", "IdentityAgent=none", "UserKnownHostsFile=known"]
-    ssh = ["--hostfile=hosts", f"--ssh-port={PORT}", *(f"--ssh-option={option}" for option in options)]
-    return rig.start(0, [*HOTSPA, "launch", *ssh, f"--config={config}", *more])
+    return rig.start(0, [*HOTSPA, "launch", "--hostfile=hosts", *ssh_options(), f"--config={config}", *more])
 
 
 def test_the_oracle_case_holds_and_a_cut_link_ends_the_job(rig, tmp_path, capfd):

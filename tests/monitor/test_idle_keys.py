@@ -57,3 +57,10 @@ def test_the_trainer_warns_of_the_rate_beside_the_callers_optimizer(fresh, caplo
     with caplog.at_level(logging.WARNING, "hotspa_jax"):
         Trainer(tiny.config(fresh, {"optimizer.clip_norm": 2.0}), optax.sgd(0.1)).close()
     assert caplog.messages == ["optimizer.lr, optimizer.schedule have no effect beside the caller's own optimizer"]
+
+
+def test_a_default_that_was_written_counts_beside_the_callers_optimizer():
+    config = tiny.config("run", {"optimizer": {"lr": 3e-4, "max_skipped": 10}})
+    stored = Config.parse(config.model_dump(mode="json"), "a checkpoint")
+    case = Llama(**config.model), Setting(hosts=2, own_optimizer=True)
+    assert [key for key, _ in idle_keys(config, *case)] == ["optimizer.lr"] and not list(idle_keys(stored, *case))

@@ -13,7 +13,8 @@ from hotspa_jax.console import RunConsole
 from hotspa_jax.costs.network import Network
 from hotspa_jax.costs.profiles import read_profile
 from hotspa_jax.data.corpus import corpus_for
-from hotspa_jax.errors import InputError
+from hotspa_jax.distributed import restarts
+from hotspa_jax.errors import InputError, RunError
 from hotspa_jax.meshes.buckets import resolve_buckets
 from hotspa_jax.planner import auto as module
 from hotspa_jax.planner.auto import Auto
@@ -63,6 +64,18 @@ def test_a_plan_that_compiles_too_large_gives_way_to_a_leaner_one(auto, caplog):
     assert peaks[0] > 0.9 * 9 * 2**30 >= peaks[-1] and "planning again" in caplog.text
     kept = json.loads((auto.config.output_dir / "plan.json").read_text())
     assert 1.5 * kept["predicted_bytes"] == pytest.approx(peaks[-1])
+
+
+@pytest.mark.parametrize(
+    ("failures", "other_hosts", "kind"), [(1, True, RunError), (1, False, InputError), (0, True, InputError)]
+)
+def test_too_few_hosts_at_a_restart_are_no_bad_input(auto, monkeypatch, failures, other_hosts, kind):
+    """So the launcher tries again, and finds the host that was rebooting."""
+    for name, value in restarts.variables([restarts.Failure(1.0, "lost b")] * failures, other_hosts).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(TrainingSearch, "best", lambda _: None)
+    with pytest.raises(kind, match="nothing fits"):
+        auto.choose(compiling(auto, 1, []))
 
 
 def test_a_near_miss_rules_out_only_the_bucket_that_missed(auto, monkeypatch):

@@ -1,11 +1,13 @@
 """A bucket beside a disk: the same calls give the same answers."""
 
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from hotspa_jax import InputError, storage
+from hotspa_jax import InputError, cli, storage
 from hotspa_jax.errors import RunError
 from hotspa_jax.storage import appended
 from tests import s3_server, tiny
@@ -101,3 +103,36 @@ def test_an_address_with_a_credential_is_refused_and_not_repeated(tmp_path, key,
     with pytest.raises(InputError, match=key) as caught:
         tiny.config(tmp_path, {key: address.format(s3_server.SECRET)})
     assert s3_server.SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "argument", ["data=s3://id:a/{}@b/x", "data.files=[s3://b/x?Signature={}", "s3://id:{}@b/x", "--config=gs://{}@b/x"]
+)
+def test_a_misplaced_address_is_shown_without_its_credential(argument, capsys):
+    assert cli.main(["train", f"--config={tiny.FORMAT1}/config.yaml", argument.format(s3_server.SECRET)]) == 2
+    assert s3_server.SECRET not in (message := capsys.readouterr().err) and "***" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AWS_ENDPOINT_URL_S3", "http://me:{}@127.0.0.1:{}"), ("AWS_ACCESS_KEY_ID", "{}\r")]
+)
+def test_a_clients_error_is_shown_without_a_credential(bucket, monkeypatch, name, value):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv(name, value.format("a-made-up-word", deaf.getsockname()[1]))
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        with pytest.raises(RunError) as caught:
+            (bucket / "f").exists()
+    assert "a-made-up-word" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["hf://datasets/a/b@main/part-?.jsonl", "http://host:9000/b/me@home", "a?b=c d:e@f"])
+def test_what_is_no_credential_stays(text):
+    assert storage.without_credentials(text) == text
+
+
+@pytest.mark.parametrize("key", ["output_dir", "continue_from", "data.cache_dir", "data.files"])
+@pytest.mark.parametrize("address", [Path("s3://bucket/run"), " gs://bucket/run"])
+def test_a_misspelt_address_is_not_taken_for_a_folder(key, address):
+    with pytest.raises(InputError, match=f"{key}.*: an address starts with (s3|gs)://"):
+        tiny.config("run", {key: address})

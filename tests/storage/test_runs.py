@@ -35,7 +35,12 @@ def largest_file(checkpoint):
     return max((file for name, file in files.items() if "/d/" in name), key=lambda file: file.stat().st_size)
 
 
-def test_a_run_lives_in_a_bucket_and_every_command_takes_it(bucket, unbroken, tmp_path, capfd):
+def test_a_run_lives_in_a_bucket_and_every_command_takes_it(bucket, unbroken, tmp_path, capfd, monkeypatch):
+    def try_a_kernel(*_):  # as on a GPU
+        jax.jit(lambda x: 3 * x)(1)
+        return "portable"
+
+    monkeypatch.setattr("hotspa_jax.step.kernel.choose_kernel", try_a_kernel)
     (bucket / "data/part.jsonl").write_bytes(tiny.DOCUMENTS.read_bytes())
     run = bucket / "runs/mine"
     changes = {"steps": 8, "data.files": [f"{bucket}/data/*.jsonl"], "profile": {"memory_steps": [1]}}
@@ -91,6 +96,13 @@ def test_a_checkpoint_counts_only_with_its_manifest_and_whole_files(uploaded, un
     tiny.flip_a_bit(largest_file(run / "checkpoints/step-00000008"))
     with pytest.raises(InputError, match=r"cannot read .*step-00000008.*remove it"):
         Trainer(tiny.config(run, changes))
+
+
+def test_a_client_that_could_not_save_fails_at_the_start(uploaded, monkeypatch):
+    """TensorStore does not find credentials in all the places where botocore does."""
+    monkeypatch.setattr("hotspa_jax.storage.tensors.source_of_s3_credentials", lambda: None)
+    with pytest.raises(RunError, match=r"TensorStore, .* cannot read .*run.json: PERMISSION_DENIED"):
+        Trainer(tiny.config(uploaded[0].with_name("new")))
 
 
 @pytest.mark.slow

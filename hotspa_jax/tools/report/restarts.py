@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotspa_jax.checkpoint.starts import Start
+from hotspa_jax.distributed.restarts import Failure
 from hotspa_jax.tools.report.history import Columns
 
 
@@ -23,7 +24,7 @@ class Restart(NamedTuple):
 def find_restarts(starts: Sequence[Start]) -> list[Restart]:
     restarts = []
     for number, start in enumerate(starts):
-        causes = list(start.failures) or ([(start.began, "started again")] if number else [])
+        causes = list(start.failures) or ([Failure(start.began, "started again")] if number else [])
         restarts += [Restart(_date(time), cause) for time, cause in causes[:-1]]
         for time, cause in causes[-1:]:
             seconds = max(start.first_step_ended - time, 0)  # two hosts' clocks may differ
