@@ -15,4 +15,4 @@ eval:
   files: [runs/orders/pairs-held-out.jsonl]
 optimizer: {lr: 5e-4, min_lr: 1e-4, warmup_steps: 2}
 buckets:
-  - {max_len: 160, dp: 2}
+  - {max_len: 160, row_tokens: 416, dp: 2}   # one row for each device holds most batches

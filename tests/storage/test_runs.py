@@ -71,7 +71,7 @@ def test_a_run_lives_in_a_bucket_and_every_command_takes_it(bucket, unbroken, tm
     files = storage.files_under(bucket)
     assert {name.split("/")[2] for name in files if name.startswith("runs/")} == {
         *("run.json", "lease", "metrics.jsonl", "checkpoints", "tokens", "compiled"),
-        *("tensorboard", "profile", "report.html"),
+        *("starts.json", "tensorboard", "profile", "report.html"),
     }
     for file in files.values():
         assert not any(key.encode() in file.read_bytes() for key in (s3_server.KEY_ID, s3_server.SECRET)), file
