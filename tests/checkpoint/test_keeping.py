@@ -43,7 +43,7 @@ def test_losses_on_other_documents_are_not_compared(caplog, size):
 def test_saves_by_the_clock(stored, monkeypatch):
     class Clock:
         now = 0.0
-        monotonic = classmethod(lambda cls: cls.now)
+        monotonic = time = classmethod(lambda cls: cls.now)
 
     monkeypatch.setattr(lifecycle, "time", Clock)
     trainer = Trainer(tiny.config(stored, {"steps": 12, "checkpoint": {"every": "1h30min", "keep": 9}}))

@@ -137,12 +137,12 @@ def test_a_save_in_flight_ends_before_python_does(stored):
         import logging
         from hotspa_jax import Trainer
         from tests import tiny
-        trainer = Trainer(tiny.config({str(stored)!r}, {{"steps": 8, "checkpoint.every": 5, "optimizer.min_lr": 0.01}}))
+        trainer = Trainer(tiny.config({str(stored)!r}, {{"steps": 8, "checkpoint.every": 5, "optimizer.eps": 0.01}}))
         assert not logging.root.handlers
         trainer.step()
     """
     done = python("-c", script)
-    assert done.stderr == "resuming with the weights of step 4, though optimizer.min_lr was 0.0 and is now 0.01\n"
+    assert done.stderr == "resuming with the weights of step 4, though optimizer.eps was 1e-08 and is now 0.01\n"
     assert tiny.checkpoints(stored) == ["step-00000004", "step-00000005"]
 
 

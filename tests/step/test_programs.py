@@ -63,7 +63,9 @@ def test_recompute_keeps_only_what_it_says():
 def test_evaluation_and_lora_hold_no_gradient_of_the_model():
     program = program_of(1, {"max_len": 256}, num_hidden_layers=32)
     forward = dataclasses.replace(program, trains=False).compile().memory_analysis()
-    assert forward.output_size_in_bytes < 100 and forward.temp_size_in_bytes < 0.1 * temporary_bytes(program)
+    logprobs = 4 * 256 * program.rows_per_call
+    assert forward.output_size_in_bytes < logprobs + 100
+    assert forward.temp_size_in_bytes < 0.1 * temporary_bytes(program)
     lora = program_of(1, {"max_len": 16}, hidden_size=128, intermediate_size=512, lora={"rank": 1})
     compiled = lora.compile()
     gradient = sum(x.size * x.dtype.itemsize for x in compiled.out_info[0].values())
@@ -169,5 +171,5 @@ def test_running_out_of_memory_names_the_bucket_and_what_to_change(running, monk
 
     # The batch that failed is not lost.
     monkeypatch.undo()
-    lengths = running._corpus.lengths[3 * running.steps_done :][:3]
+    lengths = running._lessons.corpus.lengths[3 * running.steps_done :][:3]
     assert running.step()["tokens"] == lengths.sum()

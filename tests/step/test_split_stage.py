@@ -58,6 +58,7 @@ class OneStage:
         self.model = model
         self.tokens = tokens
         self.overlap = overlap
+        self.dtype = np.dtype(dtype)
         self.strategy = stage_strategy(model.num_hidden_layers, **degrees)
         self.placement = stage_placement(in_device_order([self.strategy])[0])
         self.mesh = factor_mesh(jax.devices()[: self.strategy.devices], self.placement.factors)
@@ -97,6 +98,7 @@ class OneStage:
             overlap=self.overlap,
             index=0,
             weights=weights,
+            dtype=self.dtype,
             shape=RowShape(self.strategy.cp, self.tokens, 1),
             row_of=lambda n: PackedRow((ids + n) % 16, 3 * ids % 16, ids % 11),
         )

@@ -45,7 +45,7 @@ def render(folder: Location) -> str:
         figures=list(_figures(steps, parts, starts)),
         restarts=find_restarts(starts),
         warnings=list(_warnings(steps)),
-        reward=_chart(x, steps, "reward", short, from_zero=False),
+        reward=_chart(x, steps, "reward", "Reward", short, from_zero=False),
         samples=list(_samples(folder, steps)),
         loss=_loss_chart(x, steps),
         parts=parts,
@@ -184,14 +184,16 @@ def _small_charts(x: Axis, steps: Columns) -> Iterator[tuple[str, str, Chart]]:
     ]
     for field, title, note, show in charts:
         from_zero = field not in ("grad_norm", "loss_scale", "rewards/margins")
-        if chart := _chart(x, steps, field, show, from_zero):
+        if chart := _chart(x, steps, field, title, show, from_zero):
             yield title, note, chart
 
 
-def _chart(x: Axis, steps: Columns, field: str, show: Show, from_zero: bool) -> Chart | None:
+def _chart(x: Axis, steps: Columns, field: str, title: str, show: Show, from_zero: bool) -> Chart | None:
     """A field, beside its held-out values if it has any."""
+    held_out = f"eval_{field}"
+    main_label = "Training" if held_out in steps else title
     series = []
-    for name, label, color in (field, "Training", "main"), (f"eval_{field}", "Held out", "second"):
+    for name, label, color in (field, main_label, "main"), (held_out, "Held out", "second"):
         if name in steps and (known := ~np.isnan(steps[name])).any():
             series.append(Series(label, color, steps["step"][known], steps[name][known], dots=name != field))
     return lines(x, series, show, from_zero=from_zero) if series else None
