@@ -63,8 +63,8 @@ def test_recompute_keeps_only_what_it_says():
 def test_evaluation_and_lora_hold_no_gradient_of_the_model():
     program = program_of(1, {"max_len": 256}, num_hidden_layers=32)
     forward = dataclasses.replace(program, trains=False).compile().memory_analysis()
-    logprobs = 4 * 256 * program.rows_per_call
-    assert forward.output_size_in_bytes < logprobs + 100
+    scores = 2 * 4 * 256 * program.rows_per_call  # each token's place and log-probability
+    assert forward.output_size_in_bytes < scores + 100
     assert forward.temp_size_in_bytes < 0.1 * temporary_bytes(program)
     lora = program_of(1, {"max_len": 16}, hidden_size=128, intermediate_size=512, lora={"rank": 1})
     compiled = lora.compile()
