@@ -102,7 +102,12 @@ def test_the_process_that_hangs_is_named(job, processes, fault, faulty, step, pl
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("frozen", "timeout"), [(0, "7s"), pytest.param(0, "auto", marks=pytest.mark.exhaustive), (1, "auto")]
+    ("frozen", "timeout"),
+    [
+        pytest.param(0, "7s", marks=pytest.mark.exhaustive),
+        pytest.param(0, "auto", marks=pytest.mark.exhaustive),
+        (1, "auto"),
+    ],
 )
 def test_a_frozen_process_is_named_whether_the_timeout_or_the_heartbeat_comes_first(job, frozen, timeout):
     processes = job(3, "frozen", frozen, timeout)

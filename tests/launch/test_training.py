@@ -36,7 +36,7 @@ def test_data_builds_the_cache_without_a_backend(tmp_path):
     ("processes", "buckets"),
     [
         pytest.param(2, THREE_STRATEGIES, marks=pytest.mark.exhaustive),
-        (4, [{"max_len": 256, "tp": 4, "pp": 2}]),
+        pytest.param(4, [{"max_len": 256, "tp": 4, "pp": 2}], marks=pytest.mark.exhaustive),
         pytest.param(4, [{"max_len": 256, "cp": 4, "min_cp": 1, "overlap_home": True}], marks=pytest.mark.exhaustive),
         (4, UNEQUAL_STAGES),
     ],

@@ -124,8 +124,8 @@ def test_a_step_equals_each_document_alone(chain, overlap, tmp_path, monkeypatch
     assert [bucket["documents"] for bucket in metrics["buckets"]] == [14, 7, 6]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("chain", ["context and fsdp", pytest.param("six devices", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("chain", ["context and fsdp", "six devices"])
 def test_lora_trains_its_adapters_alone_and_evaluation_is_exact(chain, tmp_path, monkeypatch):
     if chain == "six devices":
         as_on_a_gpu(monkeypatch)

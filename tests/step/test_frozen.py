@@ -70,7 +70,7 @@ def exhaustive(*values):
     ("kind", "fields", "devices", "strategies"),
     [
         ("nf4", WIDE, 4, [{"tp": 4}, {"tp": 2, "fsdp": 2, "remat": "full"}]),
-        slow("int8", WIDE, 4, [{"tp": 2, "overlap_home": True}, {"pp": 2, "cp": 2}]),
+        exhaustive("int8", WIDE, 4, [{"tp": 2, "overlap_home": True}, {"pp": 2, "cp": 2}]),
         exhaustive("nf4", EXPERTS, 8, [{"tp": 2, "ep": 2, "fsdp": 4}, {"cp": 2, "min_cp": 1}]),
         exhaustive("nf4", WIDE, 5, [{"stages": STAGES, "schedule": "zero_bubble"}, {"fsdp": 5}]),
     ],
