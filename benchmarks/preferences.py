@@ -9,6 +9,7 @@ and the best of several micro-batch sizes. Under GRPO no group's rewards tie, so
 import argparse
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,9 @@ from hotspa_jax import load_config
 from hotspa_jax.config import Config
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-MICRO_BATCHES = {"dpo": (8, 2), "grpo": (32, 8)}
+MICRO_BATCHES = {"dpo": (8, 4, 2, 1), "grpo": (32, 8, 4)}
+# Otherwise glibc maps each large tensor afresh, and on some virtual machines the page faults decide the race.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 COMPARED = ("loss", "grad_norm", "rewards/chosen", "rewards/rejected", "rewards/margins")
 TOLERANCE = 2e-3
 
@@ -111,7 +114,8 @@ def trls(config: Config, micro_batch: int) -> list[dict[str, Any]]:
 def run(job: str, steps: int, micro_batch: int = 0) -> list[dict[str, Any]]:
     """A micro-batch of 0 stands for ours."""
     command = [sys.executable, __file__, "--steps", str(steps), "--contender", job, str(micro_batch)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1])
+    output = subprocess.check_output(command, env=os.environ | KEEP_FREED_MEMORY, text=True)
+    return json.loads(output.splitlines()[-1])
 
 
 def agreement() -> dict[str, float]:
