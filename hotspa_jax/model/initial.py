@@ -26,7 +26,10 @@ def _draw(config: Architecture, seed: int, arrays: Mapping[str, HomeArray]) -> W
     def draw(seed: jax.Array) -> Weights:
         def one_layer(number: jax.Array) -> Weights:
             weights = random_weights(config, seed, number[None])
-            return {name: weights[name][0] for name in arrays if name.startswith("layers.")}
+            layer = {name: weights[name][0] for name in arrays if name.startswith("layers.")}
+            # Each device draws the whole layer. Where tiles cut a quantized matrix's blocks, XLA would otherwise add
+            # all-to-alls to this loop, and over Gloo those hang.
+            return jax.lax.with_sharding_constraint(layer, jax.NamedSharding(stack.sharding.mesh, jax.P()))
 
         weights = random_weights(config, seed, layers)
         if config.quantize:  # a whole stack might not fit before it is quantized
