@@ -27,7 +27,7 @@ class Roster:
         self.listed = [site for site in sites if not site.is_spare]
         self._places = list(self.listed)
         self._spares = [site for site in sites if site.is_spare]  # a host that is replaced joins them, last
-        self._silent: list[Site] = []  # at the end of the last start
+        self.silent: list[Site] = []  # at the end of the last start
 
     @contextlib.contextmanager
     def connected(self, inbox: Inbox, needs_all: bool) -> Iterator[list[Link]]:
@@ -37,7 +37,7 @@ class Roster:
             self._call(links, inbox, needs_all)
             yield [links[place] for place in sorted(links)]
         finally:
-            self._silent = close_links(list(links.values()))
+            self.silent = close_links(list(links.values()))
 
     def _call(self, links: dict[int, Link], inbox: Inbox, needs_all: bool) -> None:
         """Fill `links`, by place."""
@@ -49,7 +49,7 @@ class Roster:
             deadlines[place] = time.monotonic() + ANSWER_SECONDS
 
         for place, site in enumerate(self._places):
-            if site in self._silent and untried:  # to call it first would cost ssh's timeout
+            if site in self.silent and untried:  # to call it first would cost ssh's timeout
                 self._replace(place, untried.pop(0), "it was lost")
                 untried.append(site)
             call(place)

@@ -63,6 +63,7 @@ def supervise(
                     else:
                         ending = Ending(1, "no host answers", is_error=True)
                     ended = time.time()
+                ending = _blaming(roster.silent, ending)
                 if not (ending.cause and restarts):
                     return ending.status
                 if len(failures) == restarts:
@@ -77,6 +78,13 @@ def supervise(
                 _pause(inbox, pause)
         except Interrupted as interruption:
             return 128 + signal.SIGINT if interruption.number == signal.SIGINT else 0
+
+
+def _blaming(silent: Sequence[Site], ending: Ending) -> Ending:
+    """A lost host's peers may fail before its link does. Their error is then only a symptom."""
+    if not (silent and ending.is_error):
+        return ending
+    return Ending(ending.status, f"lost {', '.join(site.name for site in silent)}, and {ending.cause}")
 
 
 def _start(links: Sequence[Link], arguments: Sequence[str], coordinator: Address, shared: Mapping[str, str]) -> None:

@@ -102,6 +102,12 @@ def test_a_spare_takes_a_place_a_host_is_left_out_and_one_comes_back(capfd):
     assert "c takes the place of a" in said and "a takes the place of b: no route" in said and "leaving out a" in said
 
 
+def test_a_lost_host_is_named_when_its_peer_fails_first():
+    never_confirms = Site("b", "127.0.0.1", ("sh", "-c", '"$@"; exit 255', "sh", sys.executable, *AGENT), 1, {})
+    assert launch("sys.exit('error: a collective timed out')", "", sites=[host("a"), never_confirms]) == 0
+    assert starts()[1][0][2] == ["lost b, and process 0 on a: a collective timed out"]
+
+
 def test_the_first_start_needs_a_host_for_every_place():
     Path("a.down").touch()
     with pytest.raises(InputError, match="cannot start on a: no route"):
