@@ -31,5 +31,12 @@ def room_for_programs():
     """Each compiled program maps memory for its code, and Linux allows a process 65,530 mappings."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        from hotspa_jax.reshard import program, slabs, trees
+        from hotspa_jax.step import exchange
+
+        for module in program, slabs, trees, exchange:  # whose caches hold compiled programs
+            for function in vars(module).values():
+                if hasattr(function, "cache_clear"):
+                    function.cache_clear()
         jax.clear_caches()
         gc.collect()
