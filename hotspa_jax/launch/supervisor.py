@@ -82,7 +82,7 @@ def supervise(
 
 def _blaming(silent: Sequence[Site], ending: Ending) -> Ending:
     """A lost host's peers may fail before its link does. Their error is then only a symptom."""
-    if not (silent and ending.is_error):
+    if not (silent and ending.is_error and ending.cause):
         return ending
     return Ending(ending.status, f"lost {', '.join(site.name for site in silent)}, and {ending.cause}")
 

@@ -36,6 +36,7 @@ if env["HOTSPA_PROCESS_ID"] == "0":
     exec(sys.argv[1 + len(failures)])
 """
 KILL = "os.kill(os.getpid(), 9)"
+NEVER_CONFIRMS = Site("b", "127.0.0.1", ("sh", "-c", '"$@"; exit 255', "sh", sys.executable, *AGENT), 1, {})
 
 
 def launch(*plan, sites=None, most=3):
@@ -103,9 +104,14 @@ def test_a_spare_takes_a_place_a_host_is_left_out_and_one_comes_back(capfd):
 
 
 def test_a_lost_host_is_named_when_its_peer_fails_first():
-    never_confirms = Site("b", "127.0.0.1", ("sh", "-c", '"$@"; exit 255', "sh", sys.executable, *AGENT), 1, {})
-    assert launch("sys.exit('error: a collective timed out')", "", sites=[host("a"), never_confirms]) == 0
+    assert launch("sys.exit('error: a collective timed out')", "", sites=[host("a"), NEVER_CONFIRMS]) == 0
     assert starts()[1][0][2] == ["lost b, and process 0 on a: a collective timed out"]
+
+
+def test_a_lost_host_restarts_nothing_after_a_signal_to_the_launcher():
+    fails_to_stop = f"signal.signal(15, lambda *_: sys.exit(1)); os.kill({os.getpid()}, 15); time.sleep(60)"
+    status = launch(fails_to_stop, "", sites=[host("a"), NEVER_CONFIRMS])
+    assert (status, len(starts())) == (1, 1)
 
 
 def test_the_first_start_needs_a_host_for_every_place():
